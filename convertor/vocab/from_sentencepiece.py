@@ -1,0 +1,73 @@
+"""Reads SentencePiece's own model file."""
+
+import re
+from collections.abc import Collection
+from pathlib import Path
+
+from gguf import TokenType
+from google.protobuf.message import DecodeError
+from sentencepiece import SentencePieceProcessor
+from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+
+from ggufsmith.convertor.vocab.settings import Settings
+from ggufsmith.convertor.vocab.vocabulary import LEFT_OUT, Encoder, Token, Vocabulary, storable
+from ggufsmith.core.errors import InputError, blame
+
+_NORMALISATION = "SentencePiece's normalisation of characters and runs of spaces"
+_PREFIX = "no space prefix after a user-defined piece"
+_SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
+
+
+def vocabulary_from_model(path: Path, settings: Settings, rows: int) -> Vocabulary:
+    with blame(path, OSError), blame(f"{path}: not a SentencePiece model", DecodeError):
+        stored = path.read_bytes()
+        proto = ModelProto.FromString(stored)
+    trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
+    if trainer.model_type != TrainerSpec.BPE or not trainer.byte_fallback:
+        raise InputError(f"{path}: only SentencePiece's BPE model with byte fallback is supported")
+
+    # SentencePiece numbers the types of its pieces as GGUF does.
+    every_token = {i: Token(p.piece, TokenType(p.type), p.score) for i, p in enumerate(proto.pieces)}
+    for index, token in settings.added.items():
+        text = token["content"]
+        if index not in every_token or every_token[index].type != TokenType.UNKNOWN:
+            special = token.get("special", text in settings.special)
+            every_token[index] = Token(text, TokenType.CONTROL if special else TokenType.USER_DEFINED)
+    tokens, ids = storable(every_token, rows, path), {token.text: i for i, token in every_token.items()}
+
+    def added(role: str, by_default: bool, own: int) -> int | None:
+        index = ids.get(settings.roles.get(role, ""), own)
+        return index if settings.values.get(f"add_{role}_token", by_default) and index >= 0 else None
+
+    bos, eos = added("bos", True, trainer.bos_id), added("eos", False, trainer.eos_id)
+    space_prefix = normalizer.add_dummy_prefix and settings.values.get("add_prefix_space") is not False
+
+    def encoder(without: Collection[str]) -> Encoder:
+        edited, kept = ModelProto.FromString(stored), tokens if LEFT_OUT in without else every_token
+        edited.normalizer_spec.add_dummy_prefix = space_prefix
+        if _NORMALISATION in without:
+            edited.normalizer_spec.precompiled_charsmap = b""
+            edited.normalizer_spec.remove_extra_whitespaces = False
+        for index, piece in enumerate(edited.pieces):
+            if index not in kept:
+                piece.piece = f"<left out {index}>"
+        with blame(path, RuntimeError):
+            processor = SentencePieceProcessor(model_proto=edited.SerializeToString())
+        # transformers cuts the added tokens out before SentencePiece sees the text.
+        kinds = (*_SPECIAL, TokenType.USER_DEFINED) if _PREFIX in without else _SPECIAL
+        cut = {token.text: i for i, token in kept.items() if token.type in kinds or i in settings.added}
+        pattern = re.compile(f"({'|'.join(map(re.escape, sorted(cut, key=len, reverse=True)))})")
+
+        def encode(text: str) -> list[int]:
+            body = [i for part in pattern.split(text) for i in ([cut[part]] if part in cut else processor.encode(part))]
+            return [index for index in (bos, *body, eos) if index is not None]
+
+        return encode
+
+    present = {
+        LEFT_OUT: len(tokens) < len(every_token),
+        _NORMALISATION: normalizer.precompiled_charsmap or normalizer.remove_extra_whitespaces,
+        _PREFIX: space_prefix and any(piece.type == TokenType.USER_DEFINED for piece in proto.pieces),
+    }
+    limits = [name for name, applies in present.items() if applies]
+    return Vocabulary("llama", "default", tokens, [], space_prefix, bos, eos, limits, encoder)

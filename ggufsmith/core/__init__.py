@@ -1,0 +1,1 @@
+"""The model value, GGUF files, errors, threads and CPU detection."""

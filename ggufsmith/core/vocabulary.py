@@ -1,0 +1,24 @@
+"""Facts about GGUF vocabularies that hold for whoever writes or reads one."""
+
+KEY = "tokenizer.ggml."
+SPACE = "\u2581"  # a space, in a SentencePiece token
+
+# Byte-level BPE spells each byte as a visible character: itself, or the next free one from U+0100.
+_HIDDEN = [byte for byte in range(256) if byte == 32 or not chr(byte).isprintable()]
+BYTE_CHARACTERS = {byte: chr(256 + _HIDDEN.index(byte) if byte in _HIDDEN else byte) for byte in range(256)}
+
+# llama.cpp ends generation on these, and treats them as control tokens whatever the file says.
+END_SPELLINGS = (
+    "</s>", "<eos>", "[EOS]", "<EOT>", "[EOT]", "<end_of_turn>", "<end_of_utterance>", "<|end|>", "<|im_end|>",
+    "<|endoftext|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>", "<｜end▁of▁sentence｜>",
+)  # fmt: skip
+
+# Where a file names no such token, llama.cpp picks any that is spelled like one.
+INFILL_SPELLINGS = {
+    "fim_pre": ("<|fim_prefix|>", "<fim_prefix>", "<fim-prefix>", "<PRE>", "▁<PRE>", "<｜fim▁begin｜>"),
+    "fim_suf": ("<|fim_suffix|>", "<fim_suffix>", "<fim-suffix>", "<SUF>", "▁<SUF>", "<｜fim▁hole｜>"),
+    "fim_mid": ("<|fim_middle|>", "<fim_middle>", "<fim-middle>", "<MID>", "▁<MID>", "<｜fim▁end｜>"),
+    "fim_pad": ("<|fim_pad|>", "<fim_pad>", "<fim-pad>", "<PAD>", "[PAD]"),
+    "fim_rep": ("<|repo_name|>", "<|fim_repo|>", "<fim-repo>", "<reponame>", "<REPO>"),
+    "fim_sep": ("<|file_sep|>",),
+}

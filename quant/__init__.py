@@ -1,0 +1,1 @@
+"""Block formats and presets. Arrays in, bytes out."""

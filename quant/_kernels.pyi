@@ -1,0 +1,6 @@
+from ggufsmith.core.model import Bytes, Floats
+from ggufsmith.quant.formats import Format
+from ggufsmith.quant.search import Search
+
+def encode(search: Search, source_type: int, source: Bytes, importance: Floats, out: Bytes) -> float: ...
+def decode(format: Format, source: Bytes, out: Floats) -> None: ...

@@ -1,0 +1,4 @@
+"""Vector kernels for block formats. `codec.py` checks shapes and allocates; these only loop."""
+
+include "search.pxi"
+include "codec.pxi"

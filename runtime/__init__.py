@@ -1,0 +1,1 @@
+"""Runs a GGUF model from what llama.cpp reads of it, and nothing else."""

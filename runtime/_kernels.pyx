@@ -1,0 +1,7 @@
+"""Vector kernels of the forward pass. `matrix.py` and `ops.py` check shapes and allocate."""
+
+include "tile.pxi"
+include "pack.pxi"
+include "matmul.pxi"
+include "rows.pxi"
+include "attention.pxi"

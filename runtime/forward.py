@@ -1,0 +1,81 @@
+"""Drives the decoder: many chunks through one layer at a time, so each weight is read once a pass."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import numpy as np
+
+from ggufsmith.core.model import Floats, Ints, Model
+from ggufsmith.core.progress import Advance
+from ggufsmith.core.threads import parallel_map, slices, thread_count
+from ggufsmith.quant.presets import output_name
+from ggufsmith.runtime.decoder import Decoder, Site
+from ggufsmith.runtime.matrix import Matrix
+
+PASS_TOKENS = 16384  # enough that reading and packing the weights costs little
+_TOKENS_PER_WEIGHT = 512  # what a batch should bring to each matrix, an expert's included
+
+Matrices = dict[tuple[str, int], Matrix]  # by name and expert
+Observer = Callable[[int, Site], None]  # called, from any thread, with the batch's index in its pass
+
+
+def batch_size(decoder: Decoder) -> int:
+    """Chunks in a batch. It does not depend on the thread count, so neither do any sums."""
+    sparsity = decoder.hp.n_expert // decoder.hp.n_expert_used if decoder.hp.n_expert else 1
+    return max(1, _TOKENS_PER_WEIGHT * sparsity // decoder.length)
+
+
+def passes(decoder: Decoder, chunks: Ints) -> list[Ints]:
+    size = batch_size(decoder)
+    batches = max(PASS_TOKENS // (size * decoder.length), thread_count())
+    return [chunks[part] for part in slices(len(chunks), size * batches)]
+
+
+def batches_of(decoder: Decoder, x: Floats) -> list[Floats]:
+    return [x[rows] for rows in slices(len(x), batch_size(decoder) * decoder.length)]
+
+
+def load_layer(model: Model, index: int, exact: bool = True) -> Matrices:
+    keys = [
+        (name, expert)
+        for name, tensor in model.tensors.items()
+        if name.startswith(f"blk.{index}.") and len(tensor.shape) > 1
+        for expert in range(tensor.matrices)
+    ]
+    matrices = parallel_map(lambda key: Matrix.pack(model.tensors[key[0]].matrix(key[1]), exact), keys)
+    return dict(zip(keys, matrices, strict=True))
+
+
+def final_states(
+    decoder: Decoder, chunks: Ints, advance: Advance, observe: Observer | None = None, exact: bool = True
+) -> Floats:
+    """(chunks, length, width): what the output matrix multiplies. Advances by one for each chunk and layer."""
+    x = decoder.embed(chunks)
+    batches = batches_of(decoder, x)
+
+    def run(layer: int, matrices: Matrices, batch: int) -> None:
+        steps = decoder.layer(batches[batch], layer)
+        with suppress(StopIteration), np.errstate(all="ignore"):  # callers check what comes out
+            site = next(steps)
+            while True:
+                if observe:
+                    observe(batch, site)
+                site = steps.send([matrices[name, site.expert](site.inputs) for name in site.names])
+        advance(len(batches[batch]) // decoder.length)
+
+    for layer in range(decoder.hp.n_layer):
+        parallel_map(partial(run, layer, load_layer(decoder.model, layer, exact)), range(len(batches)))
+    return decoder.norm(x, "output_norm").reshape(*chunks.shape, -1)
+
+
+def output_head(decoder: Decoder, exact: bool = True) -> Callable[[Floats], Floats]:
+    """The function from final states to logits."""
+    matrix = Matrix.pack(decoder.model.tensors[output_name(decoder.model)], exact)
+    return lambda states: matrix(states / np.float32(decoder.hp.logit_scale))
+
+
+def logits_of(model: Model, tokens: Ints) -> Floats:
+    """(tokens, vocabulary) for one sequence."""
+    decoder = Decoder(model, len(tokens))
+    return output_head(decoder)(final_states(decoder, tokens[None], lambda amount: None)[0])

@@ -1,0 +1,88 @@
+"""Perplexity, KL divergence and top-1 agreement, by llama-perplexity's conventions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ggufsmith.core.model import Ints, Model
+from ggufsmith.core.progress import Advance, progress
+from ggufsmith.core.threads import parallel_map, slices
+from ggufsmith.runtime import ops
+from ggufsmith.runtime.decoder import Decoder
+from ggufsmith.runtime.forward import final_states, output_head, passes
+from ggufsmith.runtime.matrix import TOKEN_BLOCK
+
+_KLD_FLOOR = -16.0  # base log-probabilities below this are left out
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    perplexity: float
+    perplexity_stderr: float
+    tokens: int  # how many were scored
+    kld: float | None = None
+    kld_stderr: float | None = None
+    kld_p99: float | None = None
+    top1: float | None = None  # the share of tokens whose likeliest successor is the base model's
+    base_perplexity: float | None = None
+
+    def __str__(self) -> str:
+        lines = [f"perplexity       {self.perplexity:.4f} ± {self.perplexity_stderr:.4f} ({self.tokens} tokens)"]
+        if self.kld is not None:
+            lines += [
+                f"base perplexity  {self.base_perplexity:.4f}",
+                f"KL divergence    {self.kld:.6f} ± {self.kld_stderr:.6f} (99th percentile {self.kld_p99:.4f})",
+                f"top-1 agreement  {self.top1:.2%}",
+            ]
+        return "\n".join(lines)
+
+
+def measure(models: Sequence[Model], chunks: Ints) -> list[Evaluation]:
+    """Score each model, and compare the others with the first, which runs only once."""
+    decoders = [Decoder(model, chunks.shape[1]) for model in models]
+    with progress("evaluate", len(chunks) * sum(d.hp.n_layer + 1 for d in decoders)) as advance:
+        parts = [_score_pass(decoders, part, advance) for part in passes(decoders[0], chunks)]
+    scores = np.concatenate(parts, axis=2)
+    base = _summarise(scores[0], None)
+    return [base, *(_summarise(model_scores, base) for model_scores in scores[1:])]
+
+
+def _score_pass(decoders: list[Decoder], chunks: Ints, advance: Advance) -> NDArray[np.float64]:
+    """(models, 3, tokens): negative log-likelihood, divergence and agreement, in each chunk's second half."""
+    half = chunks.shape[1] // 2
+    targets = chunks[:, half + 1 :].ravel()
+    states = [final_states(d, chunks, advance)[:, half:-1].reshape(len(targets), -1) for d in decoders]
+    heads = [output_head(decoder) for decoder in decoders]
+    scores = np.empty((len(decoders), 3, len(targets)))
+
+    def score(rows: slice) -> None:
+        base = None
+        for head, state, (loss, divergence, agrees) in zip(heads, states, scores[:, :, rows], strict=True):
+            log_probs = ops.log_softmax(head(state[rows]))
+            loss[:] = -log_probs[np.arange(len(log_probs)), targets[rows]]
+            if base is None:
+                base, favourites = log_probs, log_probs.argmax(axis=1)
+            else:
+                divergence[:] = ops.divergence(base, log_probs, _KLD_FLOOR)
+                agrees[:] = log_probs.argmax(axis=1) == favourites
+        advance(len(decoders) * len(chunks) * (rows.stop - rows.start) / len(targets))
+
+    parallel_map(score, slices(len(targets), TOKEN_BLOCK))
+    return scores
+
+
+def _summarise(scores: NDArray[np.float64], base: Evaluation | None) -> Evaluation:
+    loss, divergence, agrees = scores
+    with np.errstate(all="ignore"):
+        perplexity = float(np.exp(loss.mean()))
+        alone = (perplexity, perplexity * _standard_error(loss), len(loss))
+        if base is None:
+            return Evaluation(*alone)
+        spread = (_standard_error(divergence), float(np.percentile(divergence, 99)))
+        return Evaluation(*alone, float(divergence.mean()), *spread, float(agrees.mean()), base.perplexity)
+
+
+def _standard_error(values: NDArray[np.float64]) -> float:
+    return float(np.sqrt(values.var() / max(1, len(values) - 1)))

@@ -1,0 +1,100 @@
+# Kernels that take one token's row at a time.
+from libc.math cimport logf
+from libc.stdint cimport int64_t
+
+from ggufsmith.core.simd cimport exponential, if_less
+
+
+cdef float LEAST = -3e38
+
+
+def normalise(const float[:, ::1] x, const float[::1] weight, float epsilon, bint centre, float[:, ::1] out):
+    """RMS norm, or layer norm without its bias if `centre`."""
+    cdef Py_ssize_t n = x.shape[1], t, k, i
+    cdef vf total, value
+    cdef float mean = 0, scale
+    with nogil:
+        for t in range(x.shape[0]):
+            if centre:
+                total = splat(0)
+                for k in range(round_up(n, LANES) // LANES):
+                    total = total + load_some(&x[t, k * LANES], n - k * LANES, 0)
+                mean = lane_sum(total) / n
+            total = splat(0)
+            for k in range(round_up(n, LANES) // LANES):
+                value = load_some(&x[t, k * LANES], n - k * LANES, mean) - splat(mean)
+                total = multiply_add(value, value, total)
+            scale = 1 / sqrtf(lane_sum(total) / n + epsilon)
+            for i in range(n):
+                out[t, i] = (x[t, i] - mean) * scale * weight[i]
+
+
+def activate(float[::1] x, const float[::1] gate):
+    """x *= silu(gate), in place. Without a gate, x = gelu(x) in its tanh form."""
+    cdef Py_ssize_t n = x.shape[0], k, i
+    cdef bint gated = gate is not None
+    cdef vf value, slope
+    with nogil:
+        for k in range(round_up(n, LANES) // LANES):
+            i = k * LANES
+            value = load_some(&x[i], n - i, 0)
+            if gated:
+                slope = load_some(&gate[i], n - i, 0)
+                value = value * slope
+            else:  # (1 + tanh(u)) / 2 is the sigmoid of 2u
+                slope = value * multiply_add(value * value, splat(0.07135481627260025), splat(1.5957691216057308))
+            store_some(&x[i], n - i, value / (splat(1) + exponential(-slope)))
+
+
+def add_rows(float[:, ::1] x, const int64_t[::1] rows, const float[::1] gains, const float[:, ::1] y):
+    """x[rows] += gains * y, row by row."""
+    cdef Py_ssize_t t, i
+    cdef float* target
+    cdef float gain
+    with nogil:
+        for t in range(y.shape[0]):
+            target, gain = &x[rows[t], 0], gains[t]
+            for i in range(y.shape[1]):
+                target[i] += gain * y[t, i]
+
+
+cdef inline float greatest_of(const float* x, Py_ssize_t n) noexcept nogil:
+    cdef vf peak = splat(LEAST)
+    cdef Py_ssize_t k
+    for k in range(round_up(n, LANES) // LANES):
+        peak = maximum(peak, load_some(x + k * LANES, n - k * LANES, LEAST))
+    return lane_max(peak)
+
+
+def log_softmax(float[:, ::1] x):
+    """In place."""
+    cdef Py_ssize_t n = x.shape[1], t, start, k, i
+    cdef float peak, log_total
+    cdef double total
+    cdef vf part
+    with nogil:
+        for t in range(x.shape[0]):
+            peak, total = greatest_of(&x[t, 0], n), 0
+            for start in range(0, n, 256):  # short float sums, so that the tail is not lost
+                part = splat(0)
+                for k in range(round_up(min(n - start, 256), LANES) // LANES):
+                    i = start + k * LANES
+                    part = part + exponential(load_some(&x[t, i], n - i, LEAST) - splat(peak))
+                total += lane_sum(part)
+            log_total = logf(total)
+            for i in range(n):
+                x[t, i] = x[t, i] - peak - log_total
+
+
+def divergence(const float[:, ::1] base, const float[:, ::1] other, float floor, double[::1] out):
+    """KL(base || other) of log-probabilities, over the base's entries above `floor`."""
+    cdef Py_ssize_t n = base.shape[1], t, k
+    cdef vf total, p, q
+    with nogil:
+        for t in range(base.shape[0]):
+            total = splat(0)
+            for k in range(round_up(n, LANES) // LANES):
+                p = load_some(&base[t, k * LANES], n - k * LANES, floor)
+                q = load_some(&other[t, k * LANES], n - k * LANES, floor)
+                total = total + if_less(splat(floor), p, exponential(p) * (p - q), splat(0))
+            out[t] = lane_sum(total)
