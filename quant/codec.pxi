@@ -1,9 +1,11 @@
 # Whole rows to blocks and back.
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
-from ggufsmith.core.simd cimport LANES, lane_max, splat_bits, square_root
+from ggufsmith.core.simd cimport (
+    LANES, bits_of, from_bits, lane_max, load, load_shorts, store, store_shorts,
+)
 from ggufsmith.quant.layout cimport (
-    SPAN, Rows, decode_span, load_floats, load_span, read_layout, rows_from, scatter, store_span, sub_offset,
+    BF16, F32, SPAN, Rows, decode_span, load_floats, load_span, read_layout, rows_from, scatter, store_span, sub_offset,
     sub_scale,
 )
 
@@ -24,16 +26,21 @@ cdef void round_span(const Layout* f, const Grid* grid, const vf* x, int count, 
             span.codes[i] = word
 
 
+cdef inline vf peak_of(const vf* x, int count) noexcept nogil:
+    cdef vf peak = splat(0)
+    cdef int i
+    for i in range(count):
+        peak = maximum(peak, absolute(x[i]))
+    return peak
+
+
 cdef void round_plainly(const vf* x, int count, Span* span) noexcept nogil:
     """Q8_0 as llama.cpp rounds it: halves away from zero, on a scale not yet narrowed to F16."""
-    cdef vf peak, d, per_d, t
+    cdef vf d, per_d, t
     cdef vi word
     cdef int block, i, k
     for block in range(count // 32):
-        peak = splat(0)
-        for i in range(32 * block, 32 * block + 32):
-            peak = maximum(peak, absolute(x[i]))
-        d = peak / splat(127)
+        d = peak_of(x + 32 * block, 32) / splat(127)
         per_d = quotient(splat(1), d)
         span.d[block] = to_half(d)
         for i in range(8 * block, 8 * block + 8):
@@ -44,37 +51,17 @@ cdef void round_plainly(const vf* x, int count, Span* span) noexcept nogil:
             span.codes[i] = word
 
 
-cdef void weigh(const vf* x, const float* importance, int count, float emphasis, vf* weight) noexcept nogil:
-    """Importance, raised for large weights: least squares would otherwise shrink them all one way."""
-    cdef vf power = splat(0), per_power
-    cdef int i
-    for i in range(count):
-        power = multiply_add(x[i], x[i], power)
-    per_power = quotient(splat(emphasis * count), power)
-    for i in range(count):
-        weight[i] = splat(importance[i]) * square_root(multiply_add(x[i] * x[i], per_power, splat(1)))
-
-
-cdef inline vf peak_of(const vf* x, int count) noexcept nogil:
-    cdef vf peak = splat(0)
-    cdef int i
-    for i in range(count):
-        peak = maximum(peak, absolute(x[i]))
-    return peak
-
-
 def encode(search, int source_type, const uint8_t[:, ::1] source, const float[::1] importance, uint8_t[:, ::1] out):
     """Encode F32, F16 or BF16 rows. Returns the greatest magnitude among them."""
     cdef Layout f = read_layout(search.format)
     cdef Grid g = read_grid(search.codes), multiples = read_grid(search.multiples)
-    cdef float emphasis = search.emphasis
     cdef Py_ssize_t n_rows = source.shape[0], columns = importance.shape[0], tile, column
     cdef vf x[SPAN]
     cdef vf weight[SPAN]
     cdef vf peak = splat(0)
     cdef Span span
     cdef Rows rows, out_rows
-    cdef int count
+    cdef int count, i
     with nogil:
         for tile in range((n_rows + LANES - 1) // LANES):
             rows = rows_from(&source[0, 0], source.shape[1], tile * LANES, n_rows)
@@ -85,7 +72,8 @@ def encode(search, int source_type, const uint8_t[:, ::1] source, const float[::
                 peak = maximum(peak, peak_of(x, count))
                 memset(&span, 0, sizeof(span))
                 if g.n_candidates:
-                    weigh(x, &importance[column], count, emphasis, weight)
+                    for i in range(count):
+                        weight[i] = splat(importance[column + i])
                     fit_span(&f, &g, &multiples, x, weight, count, &span)
                     round_span(&f, &g, x, count, &span)
                 else:
@@ -110,3 +98,33 @@ def decode(format, const uint8_t[:, ::1] source, float[:, ::1] out):
                 load_span(&f, &rows, column, count, &span)
                 decode_span(&f, &span, count, x)
                 scatter(&out_rows, 4 * column, 4 * count, <vi*>x)
+
+
+cdef inline void cast_vector(const uint8_t* source, int source_type, uint8_t* out, int out_type) noexcept nogil:
+    cdef vf x
+    if source_type == F32:
+        x = load(source)
+    elif source_type == BF16:
+        x = from_bits(load_shorts(source) << 16)
+    else:
+        x = from_half(load_shorts(source))
+    if out_type == F32:
+        store(out, x)
+    elif out_type == BF16:  # to nearest, ties to even
+        store_shorts(out, (bits_of(x) + 0x7fff + (bits_of(x) >> 16 & 1)) >> 16)
+    else:
+        store_shorts(out, to_half(x))
+
+
+def cast(const uint8_t[::1] source, int source_type, uint8_t[::1] out, int out_type):
+    """Finite values between F32, F16 and BF16."""
+    cdef int size = 4 if source_type == F32 else 2, out_size = 4 if out_type == F32 else 2
+    cdef Py_ssize_t count = source.shape[0] // size, whole = count // LANES * LANES, i
+    cdef vi tail = splat_bits(0)
+    with nogil:
+        for i in range(count // LANES):
+            cast_vector(&source[i * LANES * size], source_type, &out[i * LANES * out_size], out_type)
+        if whole < count:
+            memcpy(&tail, &source[whole * size], (count - whole) * size)
+            cast_vector(<uint8_t*>&tail, source_type, <uint8_t*>&tail, out_type)
+            memcpy(&out[whole * out_size], &tail, (count - whole) * out_size)

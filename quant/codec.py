@@ -1,8 +1,7 @@
 """Rows of one type to rows of another."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-import ml_dtypes
 import numpy as np
 from gguf import GGML_QUANT_SIZES
 
@@ -16,11 +15,7 @@ if TYPE_CHECKING:
 else:
     kernels = load_kernels("quant")
 
-FLOAT_TYPES: dict[Type, np.dtype[Any]] = {
-    Type.F32: np.dtype(np.float32),
-    Type.F16: np.dtype(np.float16),
-    Type.BF16: np.dtype(ml_dtypes.bfloat16),
-}
+FLOAT_TYPES = {Type.F32: 0x7F800000, Type.F16: 0x7C00, Type.BF16: 0x7F80}  # with the bits of infinity
 SUPPORTED = frozenset(FLOAT_TYPES) | frozenset(FORMATS)
 
 _IMPORTANCE_FLOOR = 1e-7  # of the greatest: a column that calibration never lit is still rounded with care
@@ -36,10 +31,13 @@ def columns_of(data: Bytes, type: Type) -> int:
 
 def decode(data: Bytes, type: Type) -> Floats:
     """(rows, row bytes) to (rows, columns)."""
-    if type in FLOAT_TYPES:
-        return data.view(FLOAT_TYPES[type]).astype(np.float32, copy=False)
+    if type == Type.F32:
+        return data.view(np.float32)
     out = np.empty((len(data), columns_of(data, type)), np.float32)
-    kernels.decode(FORMATS[type], data, out)
+    if type in FLOAT_TYPES:
+        kernels.cast(data.reshape(-1), type, out.view(np.uint8).reshape(-1), Type.F32)
+    else:
+        kernels.decode(FORMATS[type], data, out)
     return out
 
 
@@ -52,16 +50,15 @@ def recode(data: Bytes, source: Type, target: Type, importance: Floats | None = 
     """Finite rows of one type as another. Raises OverflowError if the target cannot hold them."""
     if source == target:
         return data
-    if target in FLOAT_TYPES:
-        with np.errstate(over="ignore"):
-            out, peak = decode(data, source).astype(FLOAT_TYPES[target], copy=False).view(np.uint8), 0.0
-    elif source not in FLOAT_TYPES:
+    if source not in FLOAT_TYPES:
         return encode(decode(data, source), target, importance)
+    columns, peak = columns_of(data, source), 0.0
+    if columns % GGML_QUANT_SIZES[target][0]:
+        raise ValueError(f"rows of {columns} weights are not whole {target.name} blocks")
+    out = np.empty((len(data), row_bytes(target, columns)), np.uint8)
+    if target in FLOAT_TYPES:
+        kernels.cast(data.reshape(-1), source, out.reshape(-1), target)
     else:
-        columns = columns_of(data, source)
-        if columns % FORMATS[target].block:
-            raise ValueError(f"rows of {columns} weights are not whole {target.name} blocks")
-        out = np.empty((len(data), row_bytes(target, columns)), np.uint8)
         peak = kernels.encode(search_for(target), source, data, _normalised(importance, columns), out)
     if peak > _LARGEST or not all_finite(out, target):
         raise OverflowError(f"its values are too large for {target.name}")
@@ -83,7 +80,6 @@ def all_finite(data: Bytes, type: Type) -> bool:
         blocks = data.reshape(-1, format.block_bytes).view(np.float16)
         units = [bits.byte // 2 for bits in format.bits if bits.field in (Field.D, Field.DMIN)]
         return all_finite(blocks.take(units, axis=1).view(np.uint8), Type.F16)
-    dtype = FLOAT_TYPES[type]
-    signed, unsigned = f"i{dtype.itemsize}", f"u{dtype.itemsize}"
-    infinities = np.array([np.inf, -np.inf], dtype).view(unsigned)
-    return bool(data.view(signed).max() < infinities[0] and data.view(unsigned).max() < infinities[1])
+    size, infinity = row_bytes(type, 1), FLOAT_TYPES[type]
+    most_positive, most_negative = int(data.view(f"i{size}").max()), int(data.view(f"u{size}").max())
+    return most_positive < infinity and most_negative < infinity | 1 << 8 * size - 1

@@ -2,8 +2,8 @@
 from libc.stdint cimport uint8_t
 
 from ggufsmith.core.simd cimport (
-    absolute, below, clamp, from_half, if_less, look_up, maximum, minimum, multiply_add, nearest, quotient,
-    splat, to_float, to_half, to_int, vf, vi,
+    absolute, below, clamp, from_half, if_less, look_up, maximum, minimum, multiply_add, nearest, nearest_within,
+    quotient, splat, splat_bits, to_float, to_half, to_int, vf, vi,
 )
 from ggufsmith.quant.layout cimport Layout, Span
 
@@ -13,14 +13,32 @@ cdef enum:
 
 
 cdef struct Grid:  # a `search.Grid`: the levels to round to, and the candidates to try
-    float low, high
+    int low, high
     bint has_offset, offset_can_rise
     int n_candidates
     const float* candidates  # (n, 2): the levels on which the least and the greatest value land
-    int refinements
     const uint8_t* level_table
     const uint8_t* thresholds
     float curve[4]
+
+
+# The kinds of grid. These structs only select a specialisation of a loop.
+cdef struct Even:
+    char unused
+
+
+cdef struct EvenWithOffset:
+    char unused
+
+
+cdef struct Codebook:
+    char unused
+
+
+ctypedef fused Kind:
+    Even
+    EvenWithOffset
+    Codebook
 
 
 cdef struct Line:  # value = scale * level + offset
@@ -44,7 +62,6 @@ cdef Grid read_grid(grid):
     cdef Grid g
     g.low, g.high, g.has_offset, g.offset_can_rise = grid.low, grid.high, grid.has_offset, grid.offset_can_rise
     g.n_candidates, g.candidates = len(candidates) // 8, <const float*><const char*>candidates
-    g.refinements = grid.refinements
     g.level_table, g.thresholds = NULL, thresholds
     if table:
         g.level_table = table
@@ -52,23 +69,25 @@ cdef Grid read_grid(grid):
     return g
 
 
-cdef inline vi nearest_code(const Grid* g, vf t) noexcept nogil:
+cdef inline vi nearest_entry(const Grid* g, vf t) noexcept nogil:
+    """In a codebook, a cubic finds the two levels around the value, and one comparison picks between them."""
     cdef vf height = clamp(t, g.low, g.high) - splat(g.low)
-    cdef vf guess
-    cdef vi upper
-    if not g.level_table:
-        return to_int(nearest(height))
-    # A cubic finds the two levels around the value, and one comparison picks between them.
-    guess = multiply_add(height, splat(g.curve[0]), splat(g.curve[1]))
-    guess = multiply_add(multiply_add(guess, height, splat(g.curve[2])), height, splat(g.curve[3]))
-    upper = to_int(guess)
+    cdef vf guess = multiply_add(height, splat(g.curve[0]), splat(g.curve[1]))
+    cdef vi upper = to_int(multiply_add(multiply_add(guess, height, splat(g.curve[2])), height, splat(g.curve[3])))
     return upper + below(to_int(height + height), look_up(g.thresholds, upper) + look_up(g.level_table, upper))
 
 
-cdef inline vf nearest_level(const Grid* g, vf t) noexcept nogil:
+cdef inline vi nearest_code(const Grid* g, vf t) noexcept nogil:
     if g.level_table:
-        return to_float(look_up(g.level_table, nearest_code(g, t))) + splat(g.low)
-    return nearest(clamp(t, g.low, g.high))
+        return nearest_entry(g, t)
+    return to_int(nearest(clamp(t, g.low, g.high))) - splat_bits(g.low)
+
+
+cdef inline vf nearest_level(const Kind* kind, const Grid* g, vf t) noexcept nogil:
+    if Kind is Codebook:
+        return to_float(look_up(g.level_table, nearest_entry(g, t)) + splat_bits(g.low))
+    else:
+        return nearest_within(t, g.low, g.high)
 
 
 cdef inline Line inverse(Line line) noexcept nogil:
@@ -89,8 +108,19 @@ cdef inline Values values_of(const vf* x, const vf* weight, int count) noexcept 
     return v
 
 
-cdef void tally(const Grid* grid, const Values* v, const Line* to_level, Sums* out) noexcept nogil:
+cdef void tally(const Grid* g, const Values* v, const Line* to_level, Sums* out) noexcept nogil:
     """Round the values along PAIR lines."""
+    if g.level_table:
+        tally_on(<Codebook*>NULL, g, v, to_level, out)
+    elif g.has_offset:
+        tally_on(<EvenWithOffset*>NULL, g, v, to_level, out)
+    else:
+        tally_on(<Even*>NULL, g, v, to_level, out)
+
+
+cdef void tally_on(
+    const Kind* kind, const Grid* grid, const Values* v, const Line* to_level, Sums* out
+) noexcept nogil:
     cdef Grid g = grid[0]
     cdef Sums sums[PAIR]
     cdef vf q, wq
@@ -99,11 +129,11 @@ cdef void tally(const Grid* grid, const Values* v, const Line* to_level, Sums* o
         sums[c].q = sums[c].qq = sums[c].xq = splat(0)
     for i in range(v.count):
         for c in range(PAIR):
-            q = nearest_level(&g, multiply_add(v.x[i], to_level[c].scale, to_level[c].offset))
+            q = nearest_level(kind, &g, multiply_add(v.x[i], to_level[c].scale, to_level[c].offset))
             wq = v.weight[i] * q
             sums[c].qq = multiply_add(wq, q, sums[c].qq)
             sums[c].xq = multiply_add(wq, v.x[i], sums[c].xq)
-            if g.has_offset:
+            if Kind is EvenWithOffset:
                 sums[c].q = sums[c].q + wq
     for c in range(PAIR):
         out[c] = sums[c]
@@ -163,15 +193,9 @@ cdef Line fit_line(const Grid* g, const Values* v, Sums* best_sums) noexcept nog
     cdef int step, c
     best.scale = best.offset = best_sums.q = best_sums.qq = splat(0)
     measure_range(g, v, &least, &per_range)
-    for step in range(g.n_candidates // PAIR + g.refinements):
-        if step < g.n_candidates // PAIR:
-            for c in range(PAIR):
-                to_level[c] = candidate(g, PAIR * step + c, least, per_range)
-        else:  # look on both sides of the best line so far
-            for c in range(PAIR):
-                line.scale = best.scale * splat(1 + (c - 0.5) * 0.25 / (g.high - g.low))
-                line.offset = best.offset + (best.scale - line.scale) * quotient(best_sums.q, v.w)
-                to_level[c] = inverse(line)
+    for step in range(g.n_candidates // PAIR):
+        for c in range(PAIR):
+            to_level[c] = candidate(g, PAIR * step + c, least, per_range)
         tally(g, v, to_level, sums)
         for c in range(PAIR):
             line = least_squares(g, v, &sums[c])

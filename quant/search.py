@@ -1,7 +1,5 @@
 """What the encoder tries for each format: the tables that steer `search.pxi`."""
 
-import itertools
-from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 
@@ -10,17 +8,12 @@ import numpy as np
 from ggufsmith.core.model import Type
 from ggufsmith.quant.formats import FORMATS, Format
 
-# A candidate says on which (fractional) levels the two ends of a sub-block's range land, as
-# distances outside the grid: a positive one clips that end, and a negative one leaves room.
-Reach = tuple[float, float]
-
 
 @dataclass(frozen=True)
 class Grid:
     low: int
     high: int
     candidates: bytes  # (n, 2) float32, n even
-    refinements: int = 0
     has_offset: bool = False
     offset_can_rise: bool = False  # above zero
     level_table: bytes = b""
@@ -33,37 +26,34 @@ class Search:
     format: Format
     codes: Grid
     multiples: Grid  # of `d` and `dmin`, in a super-block
-    emphasis: float  # how much more large weights count
 
 
-def _pack(candidates: Iterable[tuple[float, float]]) -> bytes:
-    return np.array(list(candidates), np.float32).tobytes()
+# Each candidate rounds a sub-block once, and its scale is then fitted by least squares. They were
+# chosen greedily, for the least imatrix-weighted error on a sample of Granite's weights.
 
-
-def _peaks(*ranges: tuple[float, float, int]) -> bytes:
-    """Candidates without an offset: 0 stays at 0, and the peak lands on each of these levels."""
-    return _pack((0, peak) for start, stop, count in ranges for peak in np.linspace(start, stop, count))
-
-
-def _ends(top: int, reaches: Iterable[float], other: Iterable[float]) -> bytes:
-    """Candidates with an offset: the two ends land this far outside the grid."""
-    return _pack((-below, top + above) for below, above in itertools.product(reaches, other))
-
-
-_CANDIDATES = {
-    Type.Q4_0: _peaks((-9.2, -6.8, 9), (6.2, 7.4, 3)),
-    Type.Q4_1: _ends(15, (-0.5, 0, 0.5), (-0.75, -0.35, 0, 0.45)),
-    Type.Q5_0: _peaks((-17.2, -14.2, 11), (14.2, 15.2, 3)),
-    Type.Q5_1: _ends(31, (-0.5, 0, 0.5), (-0.75, -0.35, 0, 0.45)),
-    Type.Q8_0: b"",
-    Type.Q2_K: _ends(3, (-0.3, 0, 0.5), (-0.3, 0, 0.35, 0.8)),
-    Type.Q3_K: _peaks((-5, -3, 7), (2.6, 3.6, 3)),
-    Type.Q4_K: _ends(15, (-0.5, 0, 0.5), (-0.75, -0.35, 0, 0.45)),
-    Type.Q5_K: _ends(31, (-0.5, 0, 0.5), (-0.75, -0.35, 0, 0.45)),
-    Type.Q6_K: _peaks((-32.4, -28.8, 10)),
-    Type.IQ4_NL: _peaks((-139, -109, 6), (101, 125, 4)),
-    Type.IQ4_XS: _peaks((-139, -109, 6), (101, 125, 4)),
+# Without an offset: the level on which the weight of greatest magnitude lands.
+_IQ4_PEAKS = (-127, 120, -139, -108, 109, 91)
+_PEAKS = {
+    Type.Q3_K: (-4, -5.2, -3.2, -4.4),
+    Type.Q4_0: (-8, -9.2, -7, -8.4, 6.1, -8.8),
+    Type.Q5_0: (-16, -15, -17, -14, -13, -16.4),
+    Type.Q6_K: (-32, -29, -30.8, -26, -30, -28),
+    Type.Q8_0: (),  # plain rounding
+    Type.IQ4_NL: _IQ4_PEAKS,
+    Type.IQ4_XS: _IQ4_PEAKS,
 }
+# With one: the levels on which the least and the greatest weight land.
+_ENDS = {
+    Type.Q2_K: ((0, 3), (-0.75, 3.5), (-0.25, 4), (-0.75, 3)),
+    Type.Q4_K: ((0, 15), (-0.5, 14.75), (0.25, 15.5), (0, 14), (-0.5, 15.5), (0.75, 14)),
+    Type.Q5_K: ((0, 31), (0, 30), (-0.75, 31), (0.25, 31.5), (0.75, 30), (-0.75, 31.75)),
+    Type.Q4_1: ((0, 15), (0.25, 15.5), (-0.5, 15), (1, 15), (-0.25, 15.5), (0.75, 14), (-0.5, 14.75), (-0.75, 15.5)),
+    Type.Q5_1: ((0, 31), (0.75, 31.25), (1, 30), (-0.5, 31), (0, 31.5), (1, 30.75), (0.25, 30.25), (-1, 31)),
+}
+
+
+def _peaks(levels: tuple[float, ...]) -> bytes:
+    return np.array([(0, level) for level in levels], np.float32).tobytes()
 
 
 @cache
@@ -73,8 +63,7 @@ def search_for(type: Type) -> Search:
     codes = Grid(
         format.lowest,
         format.lowest + (heights[-1] if heights else format.top_code),
-        _CANDIDATES[type],
-        refinements=1,
+        np.array(_ENDS[type], np.float32).tobytes() if format.has_offset else _peaks(_PEAKS[type]),
         has_offset=format.has_offset,
         offset_can_rise=format.block == format.sub,
         level_table=heights,
@@ -83,8 +72,8 @@ def search_for(type: Type) -> Search:
     )
     low, high = -format.scale_zero, format.top_scale - format.scale_zero
     end = low or high
-    multiples = Grid(low, high, _peaks((end - 0.75, end + 0.5, 6)))
-    return Search(format, codes, multiples, emphasis=0.5)
+    multiples = Grid(low, high, _peaks(tuple(end + step / 4 for step in range(-3, 3))))
+    return Search(format, codes, multiples)
 
 
 def _curve(heights: bytes) -> tuple[float, ...]:

@@ -17,7 +17,8 @@ cdef struct Tokens:  # rounded activations, in whole tiles
 cdef void multiply_panel(const Scheme* s, const vi* panel, const Tokens* a, vf* out) noexcept nogil:
     """out (tokens, PANEL_VECTORS) += the tokens times one panel."""
     cdef const vf* scales = <const vf*>panel + s.words * PANEL_VECTORS
-    cdef Py_ssize_t steps = s.group // s.per_word, start = 0, count, t
+    cdef Py_ssize_t steps = s.group // s.per_word, start = 0, count, t, line
+    cdef Py_ssize_t ahead = min(DEPTH * PANEL // 16 // a.tiles + 1, 32)
     cdef Operands p
     cdef vf* target
     p.a_stride = a.stride
@@ -30,6 +31,8 @@ cdef void multiply_panel(const Scheme* s, const vi* panel, const Tokens* a, vf* 
             p.a = a.words + t * TOKENS * a.stride + start
             p.a_scales = a.scales + (t * s.groups + start // steps) * TOKENS
             target = out + t * TOKENS * PANEL_VECTORS
+            for line in range(t * ahead, (t + 1) * ahead):  # each tile fetches its share of the next weights
+                prefetch(<const uint8_t*>(p.w + count * PANEL_VECTORS) + 64 * line)
             if s.per_word == 1:
                 tile(<OneFloat*>NULL, &p, target, PANEL_VECTORS)
             elif s.per_word == 2:

@@ -85,6 +85,7 @@ def pack(scheme, int type, format, const uint8_t[:, ::1] source, uint32_t[:, :, 
     cdef vi* words
     cdef vf* scales
     cdef int count
+    memset(&f, 0, sizeof(f))
     if quantized:
         f = read_layout(format)
     with nogil:

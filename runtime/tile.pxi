@@ -3,8 +3,8 @@ from libc.stdint cimport uint8_t, uint32_t
 from libc.stdlib cimport free, malloc
 
 from ggufsmith.core.simd cimport (
-    LANES, PANEL_VECTORS, add_shorts, dot_bytes, dot_shorts, from_bits, multiply_add, splat, splat_bits, to_float,
-    vf, vi,
+    LANES, PANEL_VECTORS, add_shorts, dot_bytes, dot_shorts, from_bits, multiply_add, pinned, prefetch, splat,
+    splat_bits, to_float, vf, vi,
 )
 
 
@@ -52,6 +52,7 @@ cdef void tile(const Word* word, const Operands* p, vf* out, Py_ssize_t out_stri
     cdef Py_ssize_t stride = p.a_stride
     cdef vf floats[TOKENS][PANEL_VECTORS]
     cdef vi sums[TOKENS][PANEL_VECTORS]
+    cdef vi weights[PANEL_VECTORS]
     cdef vi x
     cdef vf* target
     cdef int _group, _step, t, v, groups = p.groups, steps = p.steps
@@ -60,15 +61,17 @@ cdef void tile(const Word* word, const Operands* p, vf* out, Py_ssize_t out_stri
             for v in range(PANEL_VECTORS):
                 floats[t][v], sums[t][v] = splat(0), splat_bits(0)
         for _step in range(steps):
+            for v in range(PANEL_VECTORS):
+                weights[v] = w[v]
             for t in range(TOKENS):
                 x = splat_bits(a[t * stride])
                 for v in range(PANEL_VECTORS):
                     if Word is OneFloat:
-                        floats[t][v] = multiply_add(from_bits(w[v]), from_bits(x), floats[t][v])
+                        floats[t][v] = multiply_add(from_bits(weights[v]), from_bits(x), floats[t][v])
                     elif Word is TwoShorts:
-                        sums[t][v] = sums[t][v] + dot_shorts(w[v], x)
+                        sums[t][v] = pinned(sums[t][v] + dot_shorts(weights[v], x))
                     else:  # groups are short enough that 16 bits cannot overflow
-                        sums[t][v] = add_shorts(sums[t][v], dot_bytes(w[v], x))
+                        sums[t][v] = pinned(add_shorts(sums[t][v], dot_bytes(weights[v], x)))
             w += PANEL_VECTORS
             a += 1
         for t in range(TOKENS):

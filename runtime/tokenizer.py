@@ -104,7 +104,9 @@ class Tokenizer:
         self.suffix = added("eos", False, self._scheme.default_eos)
 
         types, names = _per_token(model, "token_type", len(ids), TokenType.NORMAL), list(ids)
-        guessed = [s for role, ss in INFILL_SPELLINGS.items() if f"{KEY}{role}_token_id" not in model.metadata for s in ss]
+        guessed = [
+            s for role, ss in INFILL_SPELLINGS.items() if f"{KEY}{role}_token_id" not in model.metadata for s in ss
+        ]
         types[[ids[spelling] for spelling in (*END_SPELLINGS, *guessed) if spelling in ids]] = TokenType.CONTROL
         special = np.flatnonzero(np.isin(types, [TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED]))
         self._specials = sorted(  # longest first: (text, id, whether it is matched in plain text too)

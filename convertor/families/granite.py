@@ -38,7 +38,10 @@ def experts(config: Config, checkpoint: Checkpoint, layer: str) -> Tensors:
     fused = checkpoint.take(name("input_linear.weight", "experts.gate_up_proj"), count, 2 * inner, width)
     for half, part in enumerate(("gate", "up")):
         yield f"ffn_{part}_exps.weight", stack([fused.select_rows((2 * e + half) * inner, inner) for e in range(count)])
-    yield "ffn_down_exps.weight", checkpoint.take(name("output_linear.weight", "experts.down_proj"), count, width, inner)
+    yield (
+        "ffn_down_exps.weight",
+        checkpoint.take(name("output_linear.weight", "experts.down_proj"), count, width, inner),
+    )
 
 
 GRANITE = replace(

@@ -64,9 +64,9 @@ def vocabulary_from_spec(spec: Json, path: Path, settings: Settings, rows: int) 
         limits[LEFT_OUT] = partial(_keep_only, tokens)
         merges = _merges_within(merges, tokens)
     if any(token[flag] for token in spec["added_tokens"] for flag in _PLAIN_MATCHING):
-        limits["added tokens that take the spaces beside them, or match only whole or normalised words"] = (
-            lambda s: [token.update(_PLAIN_MATCHING) for token in s["added_tokens"]]
-        )
+        limits["added tokens that take the spaces beside them, or match only whole or normalised words"] = lambda s: [
+            token.update(_PLAIN_MATCHING) for token in s["added_tokens"]
+        ]
 
     whole_words, space_prefix = bool(model.get("ignore_merges")), False
     if byte_level:

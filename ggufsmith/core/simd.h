@@ -40,6 +40,11 @@ INLINE vf splat(float x) { return x - (vf){0}; }
 INLINE vi splat_bits(uint32_t x) { return x + (vi){0}; }
 INLINE vf load(const void *p) { vf v; memcpy(&v, p, sizeof v); return v; }
 INLINE void store(void *p, vf v) { memcpy(p, &v, sizeof v); }
+INLINE vi load_shorts(const void *p) { /* each in the low half of a lane */
+    vhalf_width v;
+    memcpy(&v, p, sizeof v);
+    return __builtin_convertvector(v, vi);
+}
 INLINE vi bits_of(vf v) { return (vi)v; }
 INLINE vf from_bits(vi v) { return (vf)v; }
 INLINE vf to_float(vi v) { return __builtin_convertvector((vsigned)v, vf); }
@@ -47,6 +52,7 @@ INLINE vi to_int(vf v) { return (vi)__builtin_convertvector(v, vsigned); } /* to
 INLINE vf absolute(vf v) { return (vf)((vi)v & 0x7fffffff); }
 INLINE vi below(vi a, vi b) { return (vi)((vsigned)a < (vsigned)b); } /* -1 or 0 */
 INLINE vi add_shorts(vi a, vi b) { return (vi)((vshort)a + (vshort)b); }
+INLINE void prefetch(const void *p) { __builtin_prefetch(p, 0, 2); }
 INLINE float lane_sum(vf v) { float s = 0; EACH_LANE s += v[i]; return s; }
 INLINE float lane_max(vf v) { float m = v[0]; EACH_LANE m = v[i] > m ? v[i] : m; return m; }
 INLINE vf if_less(vf a, vf b, vf yes, vf no) {
@@ -56,6 +62,8 @@ INLINE vf if_less(vf a, vf b, vf yes, vf no) {
 
 /* multiply_add(a, b, c)   a * b + c
  * nearest                 round to even, for |x| < 2^22
+ * nearest_within          the same, held between two whole numbers
+ * pinned                  the value, kept in a register so that the compiler does not reorder and spill
  * from_half, to_half      F16 in the low 16 bits of each lane
  * look_up(table, index)   each byte of index, 0..15, replaced by that byte of a 16-byte table
  * dot_shorts              per lane, the sum of two products of int16
@@ -75,6 +83,11 @@ INLINE vf multiply_add(vf a, vf b, vf c) { return X86(fmadd_ps)(a, b, c); }
 INLINE vf minimum(vf a, vf b) { return X86(min_ps)(a, b); }
 INLINE vf maximum(vf a, vf b) { return X86(max_ps)(a, b); }
 INLINE vf square_root(vf v) { return X86(sqrt_ps)(v); }
+INLINE vf nearest_within(vf v, int low, int high) { /* integer steps leave the FMA ports free */
+    return X86(cvtepi32_ps)(X86(min_epi32)(X86(max_epi32)(X86(cvtps_epi32)(v), X86(set1_epi32)(low)),
+                                           X86(set1_epi32)(high)));
+}
+INLINE vi pinned(vi v) { __asm__ volatile("" : "+v"(v) : : "memory"); return v; }
 INLINE vi dot_shorts(vi a, vi b) { return (vi)X86(madd_epi16)((x86_int)a, (x86_int)b); }
 INLINE vi dot_bytes(vi u, vi s) { return (vi)X86(maddubs_epi16)((x86_int)u, (x86_int)s); }
 #endif
@@ -101,10 +114,11 @@ INLINE void transpose(uint8_t *const *rows, size_t offset, vi *out) {
 }
 #elif LANES == 8
 INLINE __m128i narrow(vi v) {
+    v = (vi)((vsigned)(v << 16) >> 16);
     return _mm_packs_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
 }
 INLINE vf nearest(vf v) { return _mm256_round_ps(v, 8); }
-INLINE vf from_half(vi h) { return _mm256_cvtph_ps(narrow((vi)((vsigned)(h << 16) >> 16))); }
+INLINE vf from_half(vi h) { return _mm256_cvtph_ps(narrow(h)); }
 INLINE vi to_half(vf v) { return (vi)_mm256_cvtepu16_epi32(_mm256_cvtps_ph(v, 8)); }
 INLINE vi look_up(const uint8_t *table, vi index) {
     return (vi)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table)),
@@ -129,6 +143,8 @@ INLINE vf minimum(vf a, vf b) { return if_less(a, b, a, b); }
 INLINE vf maximum(vf a, vf b) { return if_less(b, a, a, b); }
 INLINE vf square_root(vf v) { EACH_LANE v[i] = sqrtf(v[i]); return v; }
 INLINE vf nearest(vf v) { return v + 0x1.8p23f - 0x1.8p23f; }
+INLINE vf nearest_within(vf v, int low, int high) { return nearest(minimum(maximum(v, splat(low)), splat(high))); }
+INLINE vi pinned(vi v) { return v; }
 INLINE vf from_half(vi h) { return (vf)((vi)((vf)((h & 0x7fff) << 13) * 0x1p112f) | (h & 0x8000) << 16); }
 INLINE vi to_half(vf v) {
     vf size = minimum(absolute(v), splat(65536));

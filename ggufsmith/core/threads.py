@@ -101,8 +101,7 @@ def use_threads(count: int | None) -> Iterator[None]:
     pool = _Pool(count)
     token = _pool.set(pool)
     workers = [
-        threading.Thread(target=copy_context().run, args=(pool.work, 0, lambda: pool.closed))
-        for _ in range(count - 1)
+        threading.Thread(target=copy_context().run, args=(pool.work, 0, lambda: pool.closed)) for _ in range(count - 1)
     ]
     try:
         for worker in workers:

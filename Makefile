@@ -1,0 +1,25 @@
+VENV ?= .venv
+PYTHON ?= python3
+BIN := $(abspath $(VENV))/bin
+KERNELS := $(wildcard $(foreach folder,ggufsmith/core quant runtime,$(addprefix $(folder)/*.,pyx pxd pxi)))
+
+.PHONY: test lint bench
+
+test: build/installed
+	$(BIN)/pytest
+
+lint: build/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/cython-lint $(KERNELS)
+	cd build/tree && $(BIN)/mypy --config-file ../../pyproject.toml -p ggufsmith
+	cd build/tree && $(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+
+# PEERS holds NAME=FOLDER for each peer's programs, llama.cpp first.
+bench: build/installed
+	$(BIN)/python benchmarks/speed.py $(addprefix --peer ,$(PEERS)) $(ARGS)
+
+build/installed: pyproject.toml setup.py ggufsmith/core/simd.h $(KERNELS)
+	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

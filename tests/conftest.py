@@ -1,0 +1,67 @@
+import functools
+import importlib
+import os
+import shutil
+import subprocess
+
+import pytest
+
+import checkpoints
+import ggufsmith
+from ggufsmith.core._cpu import supported
+from ggufsmith.stages.source import CALIBRATION_TEXT
+
+
+@pytest.fixture(params=supported())
+def isa(request, monkeypatch):
+    """Runs a test on each instruction set that this machine has."""
+    for package, users in (("quant", ["codec"]), ("runtime", ["matrix", "ops"])):
+        kernels = importlib.import_module(f"ggufsmith.{package}._kernels_{request.param}")
+        for user in users:
+            monkeypatch.setattr(f"ggufsmith.{package}.{user}.kernels", kernels)
+
+
+@pytest.fixture(scope="session")
+def llama_cpp():
+    """Runs one of llama.cpp's programs, from LLAMA_CPP_BIN or the PATH, and returns its output."""
+    folder = os.environ.get("LLAMA_CPP_BIN")
+    if not shutil.which("llama-perplexity", path=folder):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("llama.cpp's programs are not installed")
+
+    def run(program, *arguments, ending=""):
+        """The programs may exit before their log thread has printed its `ending`, and are then run again."""
+        command = [shutil.which(f"llama-{program}", path=folder), *map(str, arguments)]
+        for _ in range(50):
+            done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+            assert done.returncode == 0, done.stderr[-2000:]
+            if ending in done.stdout + done.stderr:
+                break
+        return done.stdout + done.stderr
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """The folder of a seeded checkpoint, by its name in `checkpoints.MODELS`. Copy it to change it."""
+    return functools.cache(lambda name: checkpoints.build(name, tmp_path_factory.mktemp("models") / name))
+
+
+@pytest.fixture
+def copy_of(checkpoint, tmp_path):
+    return lambda name: shutil.copytree(checkpoint(name), tmp_path / name)
+
+
+@pytest.fixture(scope="session")
+def converted(checkpoint):
+    """A checkpoint's F32 GGUF file."""
+    return functools.cache(
+        lambda name: ggufsmith.convert(checkpoint(name), checkpoint(name).with_suffix(".gguf"), "F32").path
+    )
+
+
+@pytest.fixture(scope="session")
+def text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("text") / "text.txt"
+    path.write_text(CALIBRATION_TEXT.read_text("utf-8")[:4000], "utf-8")
+    return path

@@ -1,0 +1,51 @@
+import re
+
+import numpy as np
+import pytest
+
+import ggufsmith
+from checkpoints import MODELS
+from ggufsmith.core.reader import read_gguf
+from ggufsmith.quant.imatrix import Imatrix
+
+RUN = ("-c", 64, "--chunks", 6, "-t", 1)
+
+
+def number(pattern, output):
+    return float(re.search(pattern + r"\s*(-?[\d.]+)", output)[1])
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_perplexity_of_each_family(llama_cpp, converted, text, name):
+    output = llama_cpp("perplexity", "-m", converted(name), "-f", text, *RUN, ending="Final estimate")
+    ours = ggufsmith.evaluate(converted(name), text, chunks=6, context=64)
+    assert ours.tokens == 6 * 31
+    assert ours.perplexity == pytest.approx(number("Final estimate: PPL =", output), 1e-3)
+    assert ours.perplexity_stderr == pytest.approx(number(r"Final estimate: .*\+/-", output), 2e-3)
+
+
+@pytest.mark.parametrize("preset", ["Q2_K", "Q3_K_M", "IQ4_XS", "Q4_0", "Q4_K_M", "Q5_1", "Q8_0", "BF16"])
+def test_divergence_of_quantized_files(llama_cpp, converted, text, tmp_path, preset):
+    base, logits = converted("llama"), tmp_path / "base.kld"
+    file = ggufsmith.quantize(base, preset, tmp_path / "file.gguf").path
+    llama_cpp("perplexity", "-m", base, "-f", text, "--kl-divergence-base", logits, *RUN)
+    output = llama_cpp(
+        "perplexity", "-m", file, "--kl-divergence-base", logits, "--kl-divergence", *RUN, ending="Same top p:"
+    )
+    ours = ggufsmith.evaluate(file, text, base=base, chunks=6, context=64)
+    assert ours.perplexity == pytest.approx(number(r"Mean PPL\(Q\) +:", output), 5e-3)
+    assert ours.kld == pytest.approx(number("Mean +KLD:", output), 0.03, 5e-5)
+    assert ours.kld_p99 == pytest.approx(number("99.0% +KLD:", output), 0.1, 1e-4)
+    assert 100 * ours.top1 == pytest.approx(number("Same top p:", output), abs=4)
+
+
+@pytest.mark.parametrize("name", ["llama-spm", "gpt2", "granitemoe"])
+def test_the_imatrix(llama_cpp, converted, text, tmp_path, name):
+    llama_cpp("imatrix", "-m", converted(name), "-f", text, "-o", tmp_path / "theirs.gguf", *RUN)
+    ggufsmith.imatrix(converted(name), tmp_path / "ours.gguf", text, chunks=6, context=64)
+    ours, theirs = (Imatrix.from_model(read_gguf(tmp_path / f"{side}.gguf")) for side in ("ours", "theirs"))
+    assert ours.entries.keys() - theirs.entries.keys() == {"token_embd.weight"}
+    assert (ours.chunk_count, ours.chunk_size) == (theirs.chunk_count, theirs.chunk_size)
+    for key, entry in theirs.entries.items():
+        np.testing.assert_allclose(ours.entries[key].counts, entry.counts, atol=2)  # a near tie may route either way
+        assert np.abs(ours.entries[key].sums / entry.sums - 1).mean() < 0.01

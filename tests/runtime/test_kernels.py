@@ -1,0 +1,79 @@
+"""Each kernel against a few lines of NumPy."""
+
+import numpy as np
+import pytest
+from scipy.special import log_softmax, softmax
+
+from ggufsmith.core.model import Tensor, Type
+from ggufsmith.quant.codec import FLOAT_TYPES, decode, encode
+from ggufsmith.quant.formats import FORMATS
+from ggufsmith.runtime import ops
+from ggufsmith.runtime.matrix import Matrix
+
+pytestmark = pytest.mark.usefixtures("isa")
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape, np.float32)
+
+
+def rounded_to_bytes(x, block):
+    blocks = x.reshape(len(x), -1, block)
+    unit = np.abs(blocks).max(axis=2, keepdims=True) / np.float32(127)
+    return (np.rint(blocks * (1 / unit)) * (unit.astype(np.float16) if block == 32 else unit)).reshape(x.shape)
+
+
+@pytest.mark.parametrize("type", FORMATS, ids=lambda type: type.name)
+@pytest.mark.parametrize("extreme", [False, True])
+def test_quantized_products_round_activations_as_llama_cpp_does(type, extreme):
+    block = FORMATS[type].block
+    w, x = normal(75, 1024 + 3 * block), normal(139, 1024 + 3 * block)
+    if extreme:  # the largest sums that the integers must hold
+        w, x = np.abs(w) * 0.01 + np.where(np.arange(w.shape[1]) % 16, 1, -1), np.ones_like(x)
+    data = encode(w, type)
+    expected = rounded_to_bytes(x, block).astype(float) @ decode(data, type).T
+    np.testing.assert_allclose(Matrix.pack(Tensor.from_bytes(w.shape, type, data))(x), expected, 1e-5, 3e-4)
+
+
+@pytest.mark.parametrize("type", FLOAT_TYPES, ids=lambda type: type.name)
+@pytest.mark.parametrize("columns", [1, 45, 256, 300, 801])
+def test_float_products(type, columns):
+    w, x = normal(75, columns), normal(7, columns)
+    w[0], x[0] = 1, 1
+    data = encode(w, type)
+    expected = x.astype(float) @ decode(data, type).T
+    error = np.abs(Matrix.pack(Tensor.from_bytes(w.shape, type, data))(x) - expected)
+    assert (error <= (1e-5 if type == Type.F32 else 1e-3) * (np.sqrt(columns) + np.abs(expected))).all()
+
+
+@pytest.mark.parametrize("centre", [False, True])
+def test_norms(centre):
+    x, weight = normal(5, 75) + 3, normal(75)
+    centred = x - x.mean(axis=1, keepdims=True) * centre
+    expected = centred / np.sqrt((centred**2).mean(axis=1, keepdims=True) + 0.1) * weight
+    np.testing.assert_allclose(ops.normalise(x, weight, 0.1, centre), expected, atol=1e-5)
+
+
+def test_activations():
+    x, gate = normal(3, 75) * np.float32([[1], [5], [100]]), normal(3, 75, seed=1) * 30
+    gelu = 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
+    np.testing.assert_allclose(ops.activate(x.copy()), gelu, 1e-5, 1e-6)
+    np.testing.assert_allclose(ops.activate(x.copy(), gate), x * gate / (1 + np.exp(-gate.astype(float))), 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize(("length", "heads", "kv_heads", "size"), [(1, 1, 1, 2), (77, 6, 2, 20), (13, 2, 2, 270)])
+def test_attention(length, heads, kv_heads, size):
+    q, k, v = (normal(2, length, n, size, seed=i) for i, n in enumerate((heads, kv_heads, kv_heads)))
+    keys, values = (a.repeat(heads // kv_heads, axis=2) for a in (k, v))
+    scores = 0.3 * np.einsum("bqhd,bkhd->bhqk", q, keys) + np.triu(np.full((length, length), -np.inf), 1)
+    expected = np.einsum("bhqk,bkhd->bqhd", softmax(scores, axis=-1), values)
+    mixed = ops.attend(*(a.reshape(2 * length, -1) for a in (q, k, v)), length, size, 0.3)
+    np.testing.assert_allclose(mixed.reshape(q.shape), expected, atol=3e-5)
+
+
+def test_log_softmax_and_divergence():
+    logits = normal(2, 4, 1003) * 6 - 100
+    p, q = log_softmax(logits.astype(float), axis=-1)
+    base, other = map(ops.log_softmax, logits)
+    np.testing.assert_allclose(base, p, atol=1e-5)
+    np.testing.assert_allclose(ops.divergence(base, other, -5), (np.exp(p) * (p - q) * (p > -5)).sum(axis=1), 1e-5)

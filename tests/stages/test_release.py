@@ -1,0 +1,113 @@
+import importlib
+import json
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import yaml
+from click.testing import CliRunner
+
+import ggufsmith
+from ggufsmith.cli import main
+from ggufsmith.core.reader import read_gguf
+from ggufsmith.stages.source import CALIBRATION_TEXT, EVALUATION_TEXT
+
+QUICK = {"chunks": 4, "eval_chunks": 4, "context": 64}
+
+
+@pytest.mark.parametrize("name", ["llama-spm", "gpt2", "granitemoe"])
+def test_a_release_runs_in_llama_cpp(llama_cpp, checkpoint, tmp_path, name):
+    report = ggufsmith.release(checkpoint(name), output=tmp_path, **QUICK)
+    files = [f"{name}-{preset}.gguf" for preset in ("Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0")]
+    assert sorted(path.name for path in tmp_path.iterdir()) == sorted([*files, "README.md", "report.json"])
+    stored = json.loads((tmp_path / "report.json").read_text())
+    assert stored["passed"]
+    assert [(f["file"], f["bytes"]) for f in stored["files"]] == [(f, (tmp_path / f).stat().st_size) for f in files]
+    assert report.files[0].quality.kld > report.files[1].quality.kld > report.files[3].quality.kld > 0
+    for file in report.files:
+        output = llama_cpp(
+            "perplexity", "-m", tmp_path / file.file, "-f", EVALUATION_TEXT, "-c", 64, "--chunks", 4, "-t", 1
+        )
+        assert float(output.split("PPL = ")[1].split()[0]) == pytest.approx(file.quality.perplexity, 5e-3)
+    assert read_gguf(tmp_path / files[0]).metadata["quantize.imatrix.dataset"] == "calibration.txt"
+    for path in tmp_path.iterdir():
+        assert str(checkpoint(name).parent).encode() not in path.read_bytes()
+
+
+def test_bytes_do_not_depend_on_the_thread_count(checkpoint, tmp_path):
+    for threads in (1, 5):
+        ggufsmith.release(checkpoint("granitemoe"), "q4_k_m", tmp_path / str(threads), chunks=50, eval_chunks=6,
+                          context=64, threads=threads)  # fmt: skip
+    for path in (tmp_path / "1").iterdir():
+        assert path.read_bytes() == (tmp_path / "5" / path.name).read_bytes()
+
+
+def shuffled(data):
+    return np.random.default_rng(0).permutation(data)
+
+
+def poisoned(data):
+    data[0, :2] = 0xFF
+    return data
+
+
+def one_expert_shuffled(data):
+    data[:256] = shuffled(data[:256])
+    return data
+
+
+@pytest.mark.parametrize(
+    ("tensor", "damage", "cause"),
+    [
+        ("blk.1.attn_k.weight", shuffled, "blk.1.attn_k.weight is unlike its source"),
+        ("blk.1.ffn_up_exps.weight", one_expert_shuffled, "blk.1.ffn_up_exps.weight is unlike its source"),
+        ("blk.0.attn_q.weight", poisoned, "blk.0.attn_q.weight holds NaN"),
+        ("output_norm.weight", lambda data: (data.view(np.float32) * 5).view(np.uint8), "KL divergence is"),
+    ],
+)
+def test_a_file_damaged_on_disk_fails_and_is_not_kept(checkpoint, tmp_path, monkeypatch, tensor, damage, cause):
+    stage = importlib.import_module("ggufsmith.stages.release")
+    validate = stage.validate
+
+    def damage_then_validate(files, *rest):
+        stored = read_gguf(files["Q4_K_M"]).tensors[tensor].read_all()
+        files["Q4_K_M"].write_bytes(files["Q4_K_M"].read_bytes().replace(stored.tobytes(), damage(stored).tobytes()))
+        return validate(files, *rest)
+
+    monkeypatch.setattr(stage, "validate", damage_then_validate)
+    options = ["-t", "Q4_K_M,Q8_0", "-o", str(tmp_path), "-c", "64", "--chunks", "4", "--eval-chunks", "2"]
+    result = CliRunner().invoke(main, ["release", str(checkpoint("granitemoe")), *options])
+    assert result.exit_code == 1
+    assert f"Q4_K_M failed: {cause}" in result.stdout
+    assert {path.name for path in tmp_path.iterdir()} == {"granitemoe-Q8_0.gguf", "README.md", "report.json"}
+    assert [file["passed"] for file in json.loads((tmp_path / "report.json").read_text())["files"]] == [False, True]
+
+
+def test_a_release_replaces_only_a_release(converted, tmp_path):
+    for _ in range(2):
+        assert ggufsmith.release(converted("granite"), "Q8_0", tmp_path, **QUICK).passed
+    (tmp_path / "README.md").write_text("My notes")
+    with pytest.raises(ggufsmith.InputError, match=r"README\.md: not from a release"):
+        ggufsmith.release(converted("granite"), "Q8_0", tmp_path, **QUICK)
+    assert (tmp_path / "README.md").read_text() == "My notes"
+
+
+def test_a_hostile_name_and_licence_stay_text(converted, tmp_path):
+    from ggufsmith.core.writer import write_gguf
+
+    model, licence = read_gguf(converted("granite")), "mit\n---\n<script>"
+    write_gguf(replace(model, metadata={**model.metadata, "general.license": licence}), tmp_path / "a `b`;c-F32.gguf")
+    report = ggufsmith.release(tmp_path / "a `b`;c-F32.gguf", "Q8_0", tmp_path / "out", **QUICK)
+    assert report.files[0].file == "a-b-c-Q8_0.gguf"
+    front = yaml.safe_load((tmp_path / "out" / "README.md").read_text("utf-8").split("---\n")[1])
+    assert front["license"] == r"mit\n---\n<script>"
+
+
+def test_the_bundled_texts_share_no_passage():
+    def passages(path):
+        words = path.read_text("utf-8").split()
+        return [tuple(words[i : i + 10]) for i in range(len(words) - 10)]
+
+    calibration, evaluation = passages(CALIBRATION_TEXT), passages(EVALUATION_TEXT)
+    assert not set(calibration) & set(evaluation)
+    assert len(set(calibration)) > 0.99 * len(calibration) > 20_000
