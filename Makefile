@@ -11,7 +11,7 @@ test: build/installed
 lint: build/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint $(KERNELS)
+	$(BIN)/cython-lint --max-line-length 120 $(KERNELS)
 	cd build/tree && $(BIN)/mypy --config-file ../../pyproject.toml -p ggufsmith
 	cd build/tree && $(BIN)/lint-imports --config ../../pyproject.toml --no-cache
 

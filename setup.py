@@ -48,6 +48,7 @@ def kernels(package: str, isa: str) -> Extension:
 link_tree()
 plain = [
     Extension("ggufsmith.core._cpu", ["ggufsmith/core/_cpu.pyx"], include_dirs=["ggufsmith/core"]),
+    Extension("ggufsmith.quant._lapack", ["quant/_lapack.pyx"]),
 ]
 setup(
     ext_modules=cythonize(

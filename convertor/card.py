@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,11 +14,11 @@ from ggufsmith.convertor.family import Keys
 from ggufsmith.convertor.location import Location
 from ggufsmith.core.errors import InputError
 from ggufsmith.core.files import read_text
-from ggufsmith.core.model import Tensor
+from ggufsmith.core.model import Tensor, Value
 
 log = logging.getLogger(__name__)
 
-_SAMPLING = {"top_k": np.int32, "top_p": float, "min_p": float, "temperature": float}
+_SAMPLING: dict[str, Callable[[Any], Value]] = {"top_k": np.int32, "top_p": float, "min_p": float, "temperature": float}
 
 
 def general_keys(location: Location, tensors: Mapping[str, Tensor], generation: Mapping[str, Any]) -> Keys:
@@ -41,7 +41,7 @@ def general_keys(location: Location, tensors: Mapping[str, Tensor], generation: 
     card.set_gguf_meta_model(writer)
     keys: Keys = {key: entry.value for key, entry in writer.kv_data[0].items() if key != "general.architecture"}
     for name, kind in _SAMPLING.items():
-        if type(value := generation.get(name)) in (int, float) and 0 <= value < 1 << 31:
+        if isinstance(value := generation.get(name), int | float) and 0 <= value < 1 << 31:
             keys["general.sampling." + name.replace("temperature", "temp")] = kind(value)
     return keys
 

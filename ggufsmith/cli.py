@@ -10,7 +10,7 @@ from typing import Any
 import click
 
 import ggufsmith
-from ggufsmith.defaults import CONTEXT, RELEASE_PRESETS
+from ggufsmith.defaults import CONTEXT, EFFORTS, RELEASE_PRESETS
 from ggufsmith.display import printable, to_json
 
 Decorator = Callable[[Any], Any]
@@ -66,6 +66,7 @@ _command(
     _MODEL,
     click.option("-t", "--type", "presets", metavar="PRESET,...", help=f"[default: {','.join(RELEASE_PRESETS)}]"),
     click.option("-o", "--output", metavar="DIR", help="The folder to write.  [default: NAME-GGUF]"),
+    click.option("--effort", metavar="|".join(EFFORTS), help="More time for less loss.  [default: tuned]"),
     _CALIBRATION,
     _CHUNKS,
     click.option("--eval-file", metavar="TEXT", help="Evaluation text.  [default: bundled]"),
@@ -84,8 +85,14 @@ _command(
     "quantize",
     "Write one quantized file.",
     _MODEL,
-    click.option("-t", "--type", "preset", required=True, metavar="PRESET", help="Such as Q4_K_M."),
-    _OUTPUT,
+    click.option("-t", "--type", "preset", metavar="PRESET", help="Such as Q4_K_M."),
+    click.option("-o", "--output", metavar="FILE", help="The file to write."),
+    click.option("--effort", metavar="|".join(EFFORTS), help="[default: fast; best with --size or --bpw]"),
+    click.option("--size", metavar="BYTES", help="Give the best file of at most this size, such as 4.2GB."),
+    click.option("--bpw", type=float, help="Give the best file of at most this many bits per weight."),
+    click.option("--recipe", metavar="FILE", help="Take tensor types from these PATTERN=TYPE lines."),
+    click.option("--save-recipe", metavar="FILE", help="Save the chosen types as a recipe."),
+    click.option("--dry-run", is_flag=True, help="Print the types and sizes, and write no model."),
     click.option("--imatrix", metavar="FILE", help="An importance matrix, in place of calibration text."),
     click.option("-f", "--file", "text_file", metavar="TEXT", help="Calibrate on this text."),
     _CHUNKS,

@@ -2,3 +2,4 @@
 
 include "search.pxi"
 include "codec.pxi"
+include "feedback.pxi"

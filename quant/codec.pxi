@@ -55,6 +55,7 @@ def encode(search, int source_type, const uint8_t[:, ::1] source, const float[::
     """Encode F32, F16 or BF16 rows. Returns the greatest magnitude among them."""
     cdef Layout f = read_layout(search.format)
     cdef Grid g = read_grid(search.codes), multiples = read_grid(search.multiples)
+    cdef bint plain = f.top_code == 255
     cdef Py_ssize_t n_rows = source.shape[0], columns = importance.shape[0], tile, column
     cdef vf x[SPAN]
     cdef vf weight[SPAN]
@@ -71,13 +72,13 @@ def encode(search, int source_type, const uint8_t[:, ::1] source, const float[::
                 load_floats(&rows, source_type, column, count, x)
                 peak = maximum(peak, peak_of(x, count))
                 memset(&span, 0, sizeof(span))
-                if g.n_candidates:
+                if plain:
+                    round_plainly(x, count, &span)
+                else:
                     for i in range(count):
                         weight[i] = splat(importance[column + i])
                     fit_span(&f, &g, &multiples, x, weight, count, &span)
                     round_span(&f, &g, x, count, &span)
-                else:
-                    round_plainly(x, count, &span)
                 store_span(&f, &out_rows, column, count, &span)
     return lane_max(peak)
 

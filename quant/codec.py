@@ -60,9 +60,14 @@ def recode(data: Bytes, source: Type, target: Type, importance: Floats | None = 
         kernels.cast(data.reshape(-1), source, out.reshape(-1), target)
     else:
         peak = kernels.encode(search_for(target), source, data, _normalised(importance, columns), out)
-    if peak > _LARGEST or not all_finite(out, target):
-        raise OverflowError(f"its values are too large for {target.name}")
+    require_in_range(out, target, peak)
     return out
+
+
+def require_in_range(encoded: Bytes, type: Type, peak: float) -> None:
+    """`peak` is the greatest magnitude that went into a block type."""
+    if not (peak <= _LARGEST and all_finite(encoded, type)):
+        raise OverflowError(f"its values are too large for {type.name}")
 
 
 def _normalised(importance: Floats | None, columns: int) -> Floats:
@@ -70,7 +75,7 @@ def _normalised(importance: Floats | None, columns: int) -> Floats:
         raise ValueError(f"the importance has the shape {importance.shape}, for {columns} columns")
     if importance is None or not (greatest := importance.max()) > 0:
         return np.ones(columns, np.float32)
-    return np.maximum(importance / greatest, _IMPORTANCE_FLOOR, dtype=np.float32)
+    return np.asarray(np.maximum(importance / greatest, _IMPORTANCE_FLOOR), np.float32)
 
 
 def all_finite(data: Bytes, type: Type) -> bool:

@@ -56,13 +56,7 @@ class Imatrix:
             log.warning("%s: %d expert matrices saw no token: their columns count alike", self.source, idle)
 
     def provenance(self) -> dict[str, Value]:
-        """The keys that llama-quantize writes, with names in place of paths."""
-        return {
-            "quantize.imatrix.file": _file_name(self.source),
-            "quantize.imatrix.dataset": ", ".join(map(_file_name, self.datasets)),
-            "quantize.imatrix.entries_count": len(self.entries),
-            "quantize.imatrix.chunks_count": self.chunk_count,
-        }
+        return provenance_keys(self.source, self.datasets, len(self.entries), self.chunk_count)
 
     def to_model(self) -> Model:
         """The GGUF form, which llama-quantize reads."""
@@ -90,6 +84,16 @@ class Imatrix:
             model.get("imatrix.chunk_size", int),
             model.source,
         )
+
+
+def provenance_keys(file: str, datasets: list[str], entries: int, chunks: int) -> dict[str, Value]:
+    """The keys that llama-quantize writes, with names in place of paths."""
+    return {
+        "quantize.imatrix.file": _file_name(file),
+        "quantize.imatrix.dataset": ", ".join(map(_file_name, datasets)),
+        "quantize.imatrix.entries_count": entries,
+        "quantize.imatrix.chunks_count": chunks,
+    }
 
 
 def _read_entry(model: Model, name: str) -> Entry:

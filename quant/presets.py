@@ -7,8 +7,9 @@ from dataclasses import dataclass
 from gguf import GGML_QUANT_SIZES, LlamaFileType
 
 from ggufsmith.core.errors import InputError
-from ggufsmith.core.model import Model, Tensor, Type
+from ggufsmith.core.model import Model, Tensor, Type, Value
 from ggufsmith.quant.codec import FLOAT_TYPES
+from ggufsmith.quant.formats import FORMATS
 
 Plan = dict[str, Type]
 
@@ -56,8 +57,8 @@ class Preset:
         return self.base != Type.Q8_0 and self.base not in FLOAT_TYPES
 
     @property
-    def file_type(self) -> int:
-        return int(LlamaFileType["ALL_F32" if self.base == Type.F32 else f"MOSTLY_{self.name}"])
+    def keys(self) -> dict[str, Value]:
+        return {"general.file_type": int(LlamaFileType["ALL_F32" if self.base == Type.F32 else f"MOSTLY_{self.name}"])}
 
 
 _MORE_BITS = _when(lambda p: p.more_bits, Type.Q6_K)
@@ -126,13 +127,22 @@ def fits(tensor: Tensor, type: Type) -> bool:
     return tensor.columns % GGML_QUANT_SIZES[type][0] == 0
 
 
+def fitting_type(tensor: Tensor, wanted: Type) -> Type:
+    return next(type for type in (wanted, FALLBACKS.get(wanted, wanted), Type.F16) if fits(tensor, type))
+
+
+def candidate_types(tensor: Tensor) -> list[Type]:
+    """What a tensor of full precision might be allocated: any block type that fits, F16, or its own type."""
+    return [*(type for type in FORMATS if fits(tensor, type)), *sorted({Type.F16, tensor.type})]
+
+
 def plan_types(model: Model, preset: Preset, imatrix: bool) -> Plan:
     """The type of every tensor."""
     plan = dict.fromkeys(model.tensors, Type.F32)
     for name, tensor in model.tensors.items():
         if is_quantizable(name, tensor):
             wanted = preset.base if preset.base in FLOAT_TYPES else _wanted(model, name, preset, imatrix)
-            plan[name] = next(t for t in (wanted, FALLBACKS.get(wanted, wanted), Type.F16) if fits(tensor, t))
+            plan[name] = fitting_type(tensor, wanted)
     return plan
 
 

@@ -38,7 +38,7 @@ _PEAKS = {
     Type.Q4_0: (-8, -9.2, -7, -8.4, 6.1, -8.8),
     Type.Q5_0: (-16, -15, -17, -14, -13, -16.4),
     Type.Q6_K: (-32, -29, -30.8, -26, -30, -28),
-    Type.Q8_0: (),  # plain rounding
+    Type.Q8_0: (-128, -127),  # only under error feedback
     Type.IQ4_NL: _IQ4_PEAKS,
     Type.IQ4_XS: _IQ4_PEAKS,
 }

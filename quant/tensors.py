@@ -1,5 +1,6 @@
 """Whole models, lazily checked or given other types."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,7 @@ from gguf import GGML_QUANT_VERSION
 
 from ggufsmith.core.errors import InputError, blame
 from ggufsmith.core.model import Bytes, Floats, Model, Tensor, Type, Value
+from ggufsmith.core.threads import parallel_map
 from ggufsmith.quant.codec import SUPPORTED, all_finite, decode, recode
 from ggufsmith.quant.imatrix import Imatrix
 from ggufsmith.quant.presets import Plan
@@ -14,6 +16,11 @@ from ggufsmith.quant.presets import Plan
 
 def floats_of(tensor: Tensor) -> Floats:
     return decode(tensor.read_all(), tensor.type).reshape(tensor.shape)
+
+
+def in_memory(tensor: Tensor) -> Tensor:
+    """Read once, so that a tensor which is encoded as it is read is not encoded again."""
+    return Tensor.from_bytes(tensor.shape, tensor.type, np.concatenate(parallel_map(tensor.read, tensor.row_slices())))
 
 
 def checked(model: Model) -> Model:
@@ -34,13 +41,10 @@ def checked(model: Model) -> Model:
     return replace(model, tensors={name: check(name, tensor) for name, tensor in model.tensors.items()})
 
 
-def with_types(model: Model, plan: Plan, file_type: int, imatrix: Imatrix | None = None) -> Model:
-    """The model with the planned types. Each slice is encoded when it is read."""
-    metadata: dict[str, Value] = {k: v for k, v in model.metadata.items() if not k.startswith(("quantize.", "split."))}
-    metadata["general.file_type"] = file_type
-    metadata["general.quantization_version"] = GGML_QUANT_VERSION
-    if imatrix:
-        metadata |= imatrix.provenance()
+def with_types(model: Model, plan: Plan, keys: Mapping[str, Value], imatrix: Imatrix | None = None) -> Model:
+    """The model with the planned types, and `keys` that describe them. Each slice is encoded when it is read."""
+    metadata = {k: v for k, v in model.metadata.items() if not k.startswith(("quantize.", "split.", "ggufsmith."))}
+    metadata |= {"general.quantization_version": GGML_QUANT_VERSION, **keys}
     tensors = {
         name: _recoded(f"{model.source}: {name}", tensor, plan[name], imatrix.importance(name) if imatrix else None)
         for name, tensor in model.tensors.items()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 
 import numpy as np
 
@@ -10,7 +9,7 @@ from ggufsmith.core.model import Floats, Ints, Model
 from ggufsmith.core.progress import Advance
 from ggufsmith.core.threads import parallel_map, slices, thread_count
 from ggufsmith.quant.presets import output_name
-from ggufsmith.runtime.decoder import Decoder, Site
+from ggufsmith.runtime.decoder import Decoder, Site, Steps
 from ggufsmith.runtime.matrix import Matrix
 
 PASS_TOKENS = 16384  # enough that reading and packing the weights costs little
@@ -47,26 +46,43 @@ def load_layer(model: Model, index: int, exact: bool = True) -> Matrices:
     return dict(zip(keys, matrices, strict=True))
 
 
+def products(site: Site, matrices: Matrices) -> list[Floats]:
+    return [matrices[name, site.route.expert](site.inputs) for name in site.names]
+
+
+def drive(steps: Steps[None], respond: Callable[[Site], list[Floats]]) -> None:
+    with suppress(StopIteration), np.errstate(all="ignore"):  # callers check what comes out
+        site = next(steps)
+        while True:
+            site = steps.send(respond(site))
+
+
+def run_layer(
+    decoder: Decoder, x: Floats, layer: int, advance: Advance, observe: Observer | None = None, exact: bool = True
+) -> None:
+    """Updates x in place, and advances by one for each chunk."""
+    matrices, batches = load_layer(decoder.model, layer, exact), batches_of(decoder, x)
+
+    def run(batch: int) -> None:
+        def respond(site: Site) -> list[Floats]:
+            if observe:
+                observe(batch, site)
+            return products(site, matrices)
+
+        drive(decoder.layer(batches[batch], layer, []), respond)
+        advance(len(batches[batch]) // decoder.length)
+
+    parallel_map(run, range(len(batches)))
+
+
 def final_states(
     decoder: Decoder, chunks: Ints, advance: Advance, observe: Observer | None = None, exact: bool = True
 ) -> Floats:
-    """(chunks, length, width): what the output matrix multiplies. Advances by one for each chunk and layer."""
+    """(chunks, length, width): what the output matrix multiplies."""
     x = decoder.embed(chunks)
-    batches = batches_of(decoder, x)
-
-    def run(layer: int, matrices: Matrices, batch: int) -> None:
-        steps = decoder.layer(batches[batch], layer)
-        with suppress(StopIteration), np.errstate(all="ignore"):  # callers check what comes out
-            site = next(steps)
-            while True:
-                if observe:
-                    observe(batch, site)
-                site = steps.send([matrices[name, site.expert](site.inputs) for name in site.names])
-        advance(len(batches[batch]) // decoder.length)
-
     for layer in range(decoder.hp.n_layer):
-        parallel_map(partial(run, layer, load_layer(decoder.model, layer, exact)), range(len(batches)))
-    return decoder.norm(x, "output_norm").reshape(*chunks.shape, -1)
+        run_layer(decoder, x, layer, advance, observe, exact)
+    return decoder.output_site(x).inputs.reshape(*chunks.shape, -1)
 
 
 def output_head(decoder: Decoder, exact: bool = True) -> Callable[[Floats], Floats]:

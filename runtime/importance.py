@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.core.errors import InputError
-from ggufsmith.core.model import Ints, Model
+from ggufsmith.core.model import Floats, Ints, Model
 from ggufsmith.core.progress import progress
 from ggufsmith.quant.imatrix import Entry, Imatrix
 from ggufsmith.quant.presets import output_name
@@ -22,11 +22,13 @@ class _Sums:
     def __init__(self) -> None:
         self.totals: dict[Key, NDArray[np.float64]] = {}
         self.counts: Counter[Key] = Counter()
-        self._waiting: dict[int, list[tuple[Key, int, NDArray[np.float32]]]] = defaultdict(list)
+        self._waiting: dict[int, list[tuple[Key, int, Floats]]] = defaultdict(list)
 
     def observe(self, batch: int, site: Site) -> None:
-        squares = np.einsum("ij,ij->j", site.inputs, site.inputs)
-        self._waiting[batch].append(((site.names, site.expert), len(site.inputs), squares))
+        self.add(batch, (site.names, site.route.expert), site.inputs)
+
+    def add(self, batch: int, key: Key, inputs: Floats) -> None:
+        self._waiting[batch].append((key, len(inputs), np.einsum("ij,ij->j", inputs, inputs)))
 
     def settle(self) -> None:
         for batch in sorted(self._waiting):
@@ -42,7 +44,7 @@ def collect_imatrix(model: Model, chunks: Ints, dataset: str) -> Imatrix:
         for part in passes(decoder, chunks):
             states = final_states(decoder, part, advance, sums.observe, exact=False)
             for index, chunk in enumerate(states):
-                sums.observe(index, Site((output_name(model),), chunk))
+                sums.add(index, ((output_name(model),), 0), chunk)
             sums.settle()
 
     entries: dict[str, Entry] = {}

@@ -76,3 +76,21 @@ def multiply(
                     if add:
                         results[t * PANEL_VECTORS + v] += load_some(&out[t, 0] + row, rows - row, 0)
                     store_some(&out[t, 0] + row, rows - row, results[t * PANEL_VECTORS + v])
+
+
+def transpose_scaled(const float[:, ::1] x, const float[::1] gains, float[:, ::1] out, Py_ssize_t column):
+    """out[:, column:] = (gains * x) transposed, with one gain for each row of x."""
+    cdef Py_ssize_t n = x.shape[0], start, vector, t
+    cdef vi words[SPAN]
+    cdef Rows rows
+    cdef vf gain
+    cdef int count, i
+    with nogil:
+        for start in range(0, x.shape[1], 64):  # few enough rows of `out` that they stay in cache
+            count = min(x.shape[1] - start, 64)
+            for vector in range(round_up(n, LANES) // LANES):
+                t = vector * LANES
+                rows, gain = rows_from(&x[0, 0], 4 * x.shape[1], t, n), load_some(&gains[t], n - t, 0)
+                gather(&rows, 4 * start, 4 * count, words)
+                for i in range(count):
+                    store_some(&out[start + i, column + t], n - t, gain * from_bits(words[i]))

@@ -79,14 +79,18 @@ class Matrix:
 
     def __call__(self, x: Floats) -> Floats:
         """(tokens, columns) to (tokens, rows)."""
-        if x.shape[1] != self.scheme.columns:
-            raise ValueError(f"{x.shape[1]} inputs for a matrix of {self.scheme.columns} columns")
         out = np.empty((len(x), self.rows), np.float32)
-        parallel_map(
-            lambda part: kernels.multiply(self.scheme, self.panels, x[part], out[part], self.rows, False),
-            slices(len(x), TOKEN_BLOCK),
-        )
+        parallel_map(lambda part: self._multiply(x[part], out[part], self.rows, False), slices(len(x), TOKEN_BLOCK))
         return out
+
+    def add_product(self, x: Floats, out: Floats, rows: int) -> None:
+        """Add the product with the first `rows` rows to as many columns of `out`, on this thread."""
+        self._multiply(x, out, rows, True)
+
+    def _multiply(self, x: Floats, out: Floats, rows: int, add: bool) -> None:
+        if x.shape != (len(out), self.scheme.columns) or rows > min(self.rows, out.shape[1]):
+            raise ValueError(f"{x.shape} inputs and {out.shape} outputs for a {self.rows, self.scheme.columns} matrix")
+        kernels.multiply(self.scheme, self.panels, x, out, rows, add)
 
 
 def _aligned(shape: tuple[int, ...]) -> NDArray[np.uint32]:

@@ -1,11 +1,25 @@
 """The operations of a forward pass, other than matrix products. Arrays are (tokens, features)."""
 
+from typing import Protocol
+
 import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.core.model import Floats, Ints
 from ggufsmith.core.threads import parallel_map, slices
 from ggufsmith.runtime.isa import kernels
+
+
+class Operations(Protocol):
+    """What the decoder computes with: this module, or a stand-in for it."""
+
+    def normalise(self, x: Floats, weight: Floats, epsilon: float, centre: bool) -> Floats: ...
+    def activate(self, x: Floats, gate: Floats | None = None) -> Floats: ...
+    def rotate(self, x: Floats, turns: NDArray[np.complex64], head_size: int) -> None: ...
+    def attend(self, q: Floats, k: Floats, v: Floats, length: int, head_size: int, scale: float) -> Floats: ...
+    def split(self, x: Floats, widths: list[int]) -> list[Floats]: ...
+    def take_rows(self, x: Floats, rows: Ints) -> Floats: ...
+    def add_rows(self, x: Floats, rows: Ints, gains: Floats, y: Floats) -> None: ...
 
 
 def _require(condition: bool, what: str) -> None:
@@ -48,11 +62,25 @@ def attend(q: Floats, k: Floats, v: Floats, length: int, head_size: int, scale: 
     return out
 
 
+def split(x: Floats, widths: list[int]) -> list[Floats]:
+    return [np.ascontiguousarray(part) for part in np.split(x, np.cumsum(widths[:-1]), axis=1)]
+
+
+def take_rows(x: Floats, rows: Ints) -> Floats:
+    return x.take(rows, axis=0)
+
+
 def add_rows(x: Floats, rows: Ints, gains: Floats, y: Floats) -> None:
     """x[rows] += gains * y."""
     _require(y.shape == (len(rows), x.shape[1]) and len(gains) == len(rows), "a residual")
     _require(not len(rows) or 0 <= rows.min() <= rows.max() < len(x), "a residual")
     kernels.add_rows(x, rows, gains, y)
+
+
+def transpose_into(out: Floats, column: int, x: Floats, gains: Floats) -> None:
+    """Write (gains * x) transposed, from `column` on."""
+    _require(x.shape == (len(gains), len(out)) and 0 <= column <= out.shape[1] - len(x), "a transposition")
+    kernels.transpose_scaled(x, gains, out, column)
 
 
 def log_softmax(logits: Floats) -> Floats:

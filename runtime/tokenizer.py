@@ -1,12 +1,13 @@
 """Text to the token ids that llama.cpp gives, from a model's metadata alone."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import Protocol
 
 import numpy as np
 from gguf import TokenType
+from numpy.typing import NDArray
 
 from ggufsmith.core.errors import InputError
 from ggufsmith.core.model import Model
@@ -75,10 +76,10 @@ class _SentencePieces:
         return ids
 
 
-_SCHEMES = {"gpt2": _BytePairs, "llama": _SentencePieces}
+_SCHEMES: dict[str, Callable[[Model, dict[str, int]], _Scheme]] = {"gpt2": _BytePairs, "llama": _SentencePieces}
 
 
-def _per_token(model: Model, name: str, count: int, default: int) -> "np.ndarray[tuple[int], np.dtype[np.float64]]":
+def _per_token(model: Model, name: str, count: int, default: int) -> NDArray[np.float64]:
     values = model.get(KEY + name, np.ndarray, np.full(count, default))
     if len(values) < count:
         raise InputError(f"{model.source}: {KEY}{name} is shorter than the vocabulary")
@@ -93,7 +94,7 @@ class Tokenizer:
             raise InputError(f"{model.source}: a token occurs twice in the vocabulary")
         if (kind := model.get(KEY + "model", str)) not in _SCHEMES:
             raise InputError(f"{model.source}: the tokenizer model {kind!r} is not supported")
-        self._scheme: _Scheme = _SCHEMES[kind](model, ids)
+        self._scheme = _SCHEMES[kind](model, ids)
         self._encode_word = lru_cache(1 << 18)(self._scheme.encode)
 
         def added(name: str, by_default: bool, default_id: int) -> list[int]:

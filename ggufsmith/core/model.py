@@ -124,4 +124,4 @@ class Model:
             raise InputError(f"{self.source}: the key {key} is missing")
         if type(value) is not kind:
             raise InputError(f"{self.source}: the key {key} is {type(value).__name__}, not {kind.__name__}")
-        return value  # type: ignore[return-value]
+        return value

@@ -23,7 +23,7 @@ def convert(model: StrPath, output: StrPath, type: str | None = None, *, threads
         if type is not None:
             preset = PRESETS[type.upper()]
             plan = plan_types(source, preset, imatrix=False)
-        converted = with_types(source, plan, preset.file_type)
+        converted = with_types(source, plan, preset.keys)
         save(converted, path, "convert")
     return ModelFile.describe(converted, path, preset.name)
 

@@ -6,20 +6,12 @@ import numpy as np
 from ggufsmith.core.files import StrPath
 from ggufsmith.core.model import Value
 from ggufsmith.core.threads import use_threads
-from ggufsmith.display import printable, size_text, table
-from ggufsmith.stages.output import bits_per_weight, type_counts
+from ggufsmith.display import printable
+from ggufsmith.stages.output import TensorInfo, bits_per_weight, tensor_infos, tensor_table, type_counts
 from ggufsmith.stages.source import open_source
 
 _SHOWN_ITEMS = 64  # a longer array is given by its length and first items
 _SHOWN_CHARACTERS = 100
-
-
-@dataclass(frozen=True)
-class TensorInfo:
-    name: str
-    type: str
-    shape: tuple[int, ...]  # as llama.cpp prints it: the row length first
-    bytes: int
 
 
 @dataclass(frozen=True)
@@ -32,10 +24,9 @@ class Inspection:
 
     def __str__(self) -> str:
         keys = [f"{printable(key)} = {_shortened(repr(value))}" for key, value in self.metadata.items()]
-        rows = [(t.name, t.type, " x ".join(map(str, t.shape)), size_text(t.bytes)) for t in self.tensors]
         types = ", ".join(f"{count} {name}" for name, count in self.tensor_types.items())
         total = f"{self.parameters:,} weights, {self.bits_per_weight:.2f} bits each; tensors: {types or 'none'}"
-        return "\n".join([*keys, "", table(("Tensor", "Type", "Shape", "Size"), rows), "", total])
+        return "\n".join([*keys, "", tensor_table(self.tensors), "", total])
 
 
 def inspect(model: StrPath, *, threads: int | None = None) -> Inspection:
@@ -47,7 +38,7 @@ def inspect(model: StrPath, *, threads: int | None = None) -> Inspection:
         bits_per_weight(source),
         type_counts(source),
         {key: _summary(value) for key, value in source.metadata.items()},
-        [TensorInfo(name, t.type.name, t.shape[::-1], t.nbytes) for name, t in source.tensors.items()],
+        tensor_infos(source),
     )
 
 

@@ -8,15 +8,16 @@ from ggufsmith.core.errors import InputError
 from ggufsmith.core.files import StrPath, check_output, scratch_beside, staged
 from ggufsmith.core.model import Model
 from ggufsmith.core.threads import use_threads
-from ggufsmith.core.writer import check_space, file_size, write_gguf
+from ggufsmith.core.writer import file_size
 from ggufsmith.defaults import RELEASE_PRESETS
 from ggufsmith.display import to_json
-from ggufsmith.quant.presets import find_preset, plan_types
+from ggufsmith.quant.presets import find_preset
 from ggufsmith.quant.tensors import with_types
-from ggufsmith.runtime.importance import collect_imatrix
 from ggufsmith.runtime.metrics import Evaluation
 from ggufsmith.stages.convert import lossless
+from ggufsmith.stages.job import Job, find_effort
 from ggufsmith.stages.output import bits_per_weight, type_counts
+from ggufsmith.stages.planning import REALLOCATED, Request
 from ggufsmith.stages.report import MARK, REPORT_VERSION, FileReport, Report, TextUsed, model_card
 from ggufsmith.stages.source import CALIBRATION_TEXT, EVALUATION_TEXT, chunks_for, open_source, weights_of
 from ggufsmith.stages.validation import Verdict, validate
@@ -29,6 +30,7 @@ def release(
     presets: str | Sequence[str] = RELEASE_PRESETS,
     output: StrPath | None = None,
     *,
+    effort: str = "tuned",
     text_file: StrPath | None = None,
     chunks: int | None = None,
     eval_file: StrPath | None = None,
@@ -40,7 +42,11 @@ def release(
     chosen = {p.name: p for p in map(find_preset, presets.split(",") if isinstance(presets, str) else presets)}
     if not chosen:
         raise InputError("a release needs at least one preset")
-    text, eval_text = Path(text_file or CALIBRATION_TEXT), Path(eval_file or EVALUATION_TEXT)
+    effort, text, eval_text = (
+        find_effort(effort),
+        Path(text_file or CALIBRATION_TEXT),
+        Path(eval_file or EVALUATION_TEXT),
+    )
 
     with use_threads(threads), ExitStack() as cleanup:
         source = open_source(model)
@@ -49,20 +55,14 @@ def release(
         paths = {name: folder / f"{source.name}-{name}.gguf" for name in chosen}
         _check_folder(folder, list(paths.values()), [*base.files, text, eval_text])
         ids, eval_ids = chunks_for(base, text, context, chunks), chunks_for(base, eval_text, context, eval_chunks)
-        plans = {name: plan_types(base, preset, imatrix=True) for name, preset in chosen.items()}
         drafts = {name: cleanup.enter_context(scratch_beside(path)) for name, path in paths.items()}
-        check_space(folder, sum(file_size(with_types(base, plan, 0)) for plan in plans.values()))
 
-        imatrix = collect_imatrix(base, ids, text.name) if any(p.uses_calibration for p in chosen.values()) else None
-        models = {
-            name: with_types(base, plans[name], preset.file_type, imatrix if preset.uses_calibration else None)
-            for name, preset in chosen.items()
-        }
-        for name, quantized in models.items():
-            write_gguf(quantized, drafts[name], name)
+        job = Job(base, effort, ids, text.name)
+        designs = {name: job.design(Request(preset)) for name, preset in chosen.items()}
+        job.write({drafts[name]: design for name, design in designs.items()})
         own_quality, verdicts = validate(drafts, source, eval_ids)
 
-        files = [_file_report(name, models[name], paths[name], verdicts[name]) for name in chosen]
+        files = [_file_report(name, designs[name].applied_to(base), paths[name], verdicts[name]) for name in chosen]
         location = source.conversion.location if source.conversion else None
         report = Report(
             report_version=REPORT_VERSION,
@@ -72,8 +72,9 @@ def release(
             revision=location.revision if location else None,
             architecture=base.architecture,
             parameters=base.parameters,
+            effort=effort,
             instruction_set=instruction_set(),
-            calibration=TextUsed.describe(text, ids) if imatrix else None,
+            calibration=TextUsed.describe(text, ids) if any(p.uses_calibration for p in chosen.values()) else None,
             evaluation=TextUsed.describe(eval_text, eval_ids),
             tokenizer_differences=next(iter(verdicts.values())).tokens.differences,
             source=_source_report(base, own_quality),
@@ -105,6 +106,7 @@ def _file_report(preset: str, model: Model, path: Path, verdict: Verdict) -> Fil
         file_size(model),
         bits_per_weight(model),
         type_counts(model),
+        REALLOCATED in model.metadata,
         passed,
         verdict.failures,
         verdict.kld_bound,
@@ -115,6 +117,6 @@ def _file_report(preset: str, model: Model, path: Path, verdict: Verdict) -> Fil
 
 def _source_report(base: Model, quality: Evaluation) -> FileReport:
     preset, plan = lossless(base)
-    model = with_types(base, plan, preset.file_type)
+    model = with_types(base, plan, preset.keys)
     sizes = (file_size(model), bits_per_weight(model), type_counts(model))
-    return FileReport(preset.name, None, *sizes, True, [], None, None, quality)
+    return FileReport(preset.name, None, *sizes, False, True, [], None, None, quality)

@@ -34,6 +34,7 @@ class FileReport:
     bytes: int
     bits_per_weight: float
     tensor_types: dict[str, int]
+    reallocated: bool  # the types are not the preset's
     passed: bool
     failures: list[str]
     kld_bound: float | None
@@ -58,6 +59,7 @@ class Report:
     revision: str | None
     architecture: str
     parameters: int
+    effort: str
     instruction_set: str
     calibration: TextUsed | None
     evaluation: TextUsed
@@ -72,7 +74,10 @@ class Report:
         return table(header, [[*self.source.cells(), "source"], *rows])
 
     def notes(self) -> list[str]:
-        return [f"GGUF cannot express the source tokenizer's: {limit}." for limit in self.tokenizer_differences]
+        notes = [f"GGUF cannot express this of the source tokenizer: {limit}." for limit in self.tokenizer_differences]
+        if reallocated := [file.preset for file in self.files if file.reallocated]:
+            notes.append(f"Tensor types were reallocated, within the preset's size, in {', '.join(reallocated)}.")
+        return notes
 
     def __str__(self) -> str:
         failures = [f"{file.preset} failed: {failure}" for file in self.files for failure in file.failures]

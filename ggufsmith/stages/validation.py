@@ -79,7 +79,9 @@ def _least_similar(model: Model, source: Model) -> tuple[float, str]:
         name, tensor, index = task
         original = source.tensors[name].select_rows(index * tensor.rows, tensor.rows)
         with np.errstate(all="ignore"):
-            product, ours, theirs = sum(parallel_map(lambda rows: _sums(tensor, original, rows), tensor.row_slices()))
+            product, ours, theirs = np.sum(
+                parallel_map(lambda rows: _sums(tensor, original, rows), tensor.row_slices()), axis=0
+            )
             return (1.0 if theirs == 0 and ours >= 0 else float(product / max(np.sqrt(ours * theirs), 1e-300))), name
 
     return min(parallel_map(judge, tasks), key=lambda result: -np.inf if np.isnan(result[0]) else result[0])

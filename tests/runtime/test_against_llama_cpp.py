@@ -8,7 +8,7 @@ from checkpoints import MODELS
 from ggufsmith.core.reader import read_gguf
 from ggufsmith.quant.imatrix import Imatrix
 
-RUN = ("-c", 64, "--chunks", 6, "-t", 1)
+RUN = ("-c", 64, "--chunks", 6, "-t", 1, "-ub", 16)  # larger batches would go to BLAS, where a build has it
 
 
 def number(pattern, output):

@@ -12,7 +12,7 @@ from ggufsmith.cli import main
 from ggufsmith.core.reader import read_gguf
 from ggufsmith.stages.source import CALIBRATION_TEXT, EVALUATION_TEXT
 
-QUICK = {"chunks": 4, "eval_chunks": 4, "context": 64}
+QUICK = {"chunks": 4, "eval_chunks": 24, "context": 64}
 
 
 @pytest.mark.parametrize("name", ["llama-spm", "gpt2", "granitemoe"])
@@ -25,9 +25,8 @@ def test_a_release_runs_in_llama_cpp(llama_cpp, checkpoint, tmp_path, name):
     assert [(f["file"], f["bytes"]) for f in stored["files"]] == [(f, (tmp_path / f).stat().st_size) for f in files]
     assert report.files[0].quality.kld > report.files[1].quality.kld > report.files[3].quality.kld > 0
     for file in report.files:
-        output = llama_cpp(
-            "perplexity", "-m", tmp_path / file.file, "-f", EVALUATION_TEXT, "-c", 64, "--chunks", 4, "-t", 1
-        )
+        options = ("-f", EVALUATION_TEXT, "-c", 64, "--chunks", 24, "-t", 1, "-ub", 16)
+        output = llama_cpp("perplexity", "-m", tmp_path / file.file, *options, ending="PPL =")
         assert float(output.split("PPL = ")[1].split()[0]) == pytest.approx(file.quality.perplexity, 5e-3)
     assert read_gguf(tmp_path / files[0]).metadata["quantize.imatrix.dataset"] == "calibration.txt"
     for path in tmp_path.iterdir():

@@ -1,0 +1,69 @@
+"""Times whole processes of ggufsmith and its peers, side by side on the same threads, as a Markdown table."""
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from peers import GGUFSMITH, divergence, peer, run, save_logits
+
+import ggufsmith
+from ggufsmith.display import table
+from ggufsmith.stages.source import CALIBRATION_TEXT, EVALUATION_TEXT
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--peer", type=peer, action="append", required=True, help="NAME=FOLDER; llama.cpp first")
+parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
+parser.add_argument("--presets", default="Q4_K_M")
+parser.add_argument("--jobs", default="quantize,imatrix,eval")
+parser.add_argument(
+    "--imatrix", type=Path, help="for every side to quantize with; by default ours, of the bundled text"
+)
+parser.add_argument("--text", type=Path, default=EVALUATION_TEXT, help="to evaluate on")
+parser.add_argument("--chunks", type=int, default=8, help="for the imatrix and eval jobs")
+parser.add_argument("--kld-chunks", type=int, default=32, help="to judge the quantized files on; 0 to skip")
+parser.add_argument("--logits", type=Path, help="the base model's KL file; made if it is missing")
+parser.add_argument("--threads", type=int, default=2)
+args = parser.parse_args()
+peers, jobs, threads, rows = dict(args.peer), args.jobs.split(","), args.threads, []
+judge = args.peer[0][1]
+
+
+def compare(job, commands, note=lambda name: ""):
+    runs = {name: run(*command) for name, command in commands.items()}
+    for name, done in runs.items():
+        ratio = done.seconds / runs["ggufsmith"].seconds
+        rows.append([job, name, f"{done.seconds:.1f}", f"{ratio:.1f}", f"{done.peak_megabytes:.0f}", note(name)])
+
+
+with tempfile.TemporaryDirectory() as scratch:
+    folder = Path(scratch)
+    base, logits = ggufsmith.convert(args.model, folder / "base.gguf").path, args.logits or folder / "base.kld"
+    imatrix = args.imatrix or ggufsmith.imatrix(base, folder / "imatrix.gguf", chunks=64).path
+    legacy = folder / "imatrix.dat"  # the same matrix, in the older form that forks read
+    run(judge / "llama-imatrix", "-m", base, "--in-file", imatrix, "-o", legacy, "--output-format", "dat")
+    if args.kld_chunks and not logits.exists():
+        save_logits(judge, base, args.text, args.kld_chunks, threads, logits)
+
+    def judged(name):
+        wanted = args.kld_chunks and name in ("ggufsmith", args.peer[0][0])
+        return f"{divergence(judge, folder / name, logits, threads):.4f}" if wanted else ""
+
+    for preset in args.presets.split(",") if "quantize" in jobs else ():
+        ours = ("quantize", base, "-t", preset, "--imatrix", imatrix, "-o", folder / "ggufsmith", "-j", threads)
+        theirs = {
+            n: (p / "llama-quantize", "--imatrix", imatrix if p == judge else legacy, base, folder / n, preset, threads)
+            for n, p in peers.items()
+        }
+        compare(f"quantize {preset}", {"ggufsmith": (*GGUFSMITH, *ours), **theirs}, judged)
+
+    chunks = ("--chunks", args.chunks, "-c", 512)
+    if "imatrix" in jobs:
+        options = ("-f", CALIBRATION_TEXT, "-o", folder / "timed.gguf", *chunks)
+        theirs = {n: (p / "llama-imatrix", "-m", base, *options, "-t", threads, "--no-ppl") for n, p in peers.items()}
+        compare("imatrix", {"ggufsmith": (*GGUFSMITH, "imatrix", base, *options, "-j", threads), **theirs})
+    for preset in args.presets.split(",") if "eval" in jobs else ():
+        file, options = ggufsmith.quantize(base, preset, folder / "timed.gguf").path, ("-f", args.text, *chunks)
+        theirs = {n: (p / "llama-perplexity", "-m", file, *options, "-t", threads) for n, p in peers.items()}
+        compare(f"eval {preset}", {"ggufsmith": (*GGUFSMITH, "eval", file, *options, "-j", threads), **theirs})
+
+print(table(["Job", "Program", "Seconds", "Times ours", "Peak MB", "KL divergence"], rows))

@@ -1,0 +1,1 @@
+"""Quantization that watches the model run: the `tuned` and `best` efforts."""

@@ -1,0 +1,45 @@
+"""Fits and rounds the matrices that share one input."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from ggufsmith.core.model import Floats, Tensor, Type
+from ggufsmith.core.threads import parallel_map, slices
+from ggufsmith.quant.codec import encode
+from ggufsmith.quant.correction import regress
+from ggufsmith.quant.feedback import round_with_feedback
+from ggufsmith.quant.formats import FORMATS
+from ggufsmith.quant.metric import Metric
+from ggufsmith.runtime.moments import Moments
+
+
+def fit(
+    weights: Mapping[str, Floats], types: Mapping[str, Type], moments: Moments, to_outputs: bool, fineness: int
+) -> dict[str, Tensor]:
+    """The targets in `moments` are the wanted outputs if `to_outputs`, and else the errors of the inputs."""
+    metric, errors = moments.metric(types[name] for name in weights), moments.crosses
+    if to_outputs:
+        (w,) = weights.values()
+        errors = errors - np.stack([_product(w, gram) for gram in moments.grams])
+    move = regress(errors, metric)
+
+    def fit_one(name: str) -> Tensor:
+        corrected = weights[name].take(metric.order, axis=1)
+        corrected += move if to_outputs else _product(weights[name], move)
+        return rounded(corrected, metric, types[name], fineness)
+
+    return dict(zip(weights, parallel_map(fit_one, weights), strict=True))
+
+
+def rounded(ordered: Floats, metric: Metric, type: Type, fineness: int) -> Tensor:
+    """`ordered` has its columns in the metric's order, and is overwritten."""
+    if type in FORMATS:
+        return Tensor.from_bytes(ordered.shape, type, round_with_feedback(ordered, metric, type, fineness))
+    return Tensor.from_bytes(ordered.shape, type, encode(ordered.take(np.argsort(metric.order), axis=1), type))
+
+
+def _product(a: Floats, b: Floats) -> Floats:
+    out = np.empty((len(a), b.shape[1]), np.float32)
+    parallel_map(lambda rows: np.matmul(a[rows], b, out=out[rows]), slices(len(a), 256))
+    return out

@@ -1,0 +1,103 @@
+"""Runs the source and its quantized forms side by side, and fixes each matrix just before it is used."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggufsmith.core.errors import blame
+from ggufsmith.core.model import Bytes, Floats, Ints, Model, Tensor
+from ggufsmith.core.progress import progress
+from ggufsmith.core.threads import parallel_map
+from ggufsmith.quant.presets import Plan
+from ggufsmith.quant.tensors import floats_of
+from ggufsmith.runtime.decoder import Decoder, Site, Steps
+from ggufsmith.runtime.forward import Matrices, batches_of, load_layer, products
+from ggufsmith.runtime.matrix import Matrix
+from ggufsmith.runtime.moments import Sample, moments_of
+from ggufsmith.tuning.fitting import fit
+
+
+@dataclass(frozen=True)
+class Target:
+    """One quantized form in the making."""
+
+    start: Model  # the source, with the embedding that this form will have
+    plan: Plan
+    put: Callable[[str, int, Bytes], None]  # takes a name, a first row and finished rows
+
+
+class _Stream:
+    """The calibration text on its way through one model, halted at a site."""
+
+    def __init__(self, model: Model, chunks: Ints) -> None:
+        self.decoder = Decoder(model, chunks.shape[1])
+        self.batches = batches_of(self.decoder, self.decoder.embed(chunks))
+        self.sites: list[Site] = []
+        self._steps: list[Steps[None]] = []
+
+    def enter(self, layer: int, choices: list[list[Ints]]) -> None:
+        self._steps = [self.decoder.layer(x, layer, shared) for x, shared in zip(self.batches, choices, strict=True)]
+        self.sites = parallel_map(next, self._steps)
+
+    def proceed(self, matrices: Matrices) -> None:
+        """To the next site. At the end of the layer there are no sites."""
+
+        def step(batch: int) -> Site | None:
+            try:
+                return self._steps[batch].send(products(self.sites[batch], matrices))
+            except StopIteration:
+                return None
+
+        self.sites = [site for site in parallel_map(step, range(len(self.sites))) if site]
+
+
+def tune_layers(model: Model, targets: Sequence[Target], chunks: Ints, fineness: int) -> None:
+    """Every layer's matrices, and the output matrix if it is not the embedding."""
+    source, streams = _Stream(model, chunks), [_Stream(target.start, chunks) for target in targets]
+
+    def fit_site(wanted: list[Site], target: Target, stream: _Stream) -> dict[str, Tensor]:
+        names, expert, to_outputs = wanted[0].names, wanted[0].route.expert, wanted[0].ends_branch
+        weights = {name: floats_of(model.tensors[name].matrix(expert)) for name in names}
+        samples = [_sample(source, site, stream, batch) for batch, site in enumerate(wanted)]
+        with blame(f"{model.source}: {names[0]}", OverflowError):
+            moments = moments_of(samples, weights[names[0]].shape[0 if to_outputs else 1])
+            fitted = fit(weights, target.plan, moments, to_outputs, fineness)
+        for name, tensor in fitted.items():
+            target.put(name, expert * tensor.rows, tensor.read_all())
+        return fitted
+
+    with progress("tune", source.decoder.hp.n_layer) as advance:
+        for layer in range(source.decoder.hp.n_layer):
+            originals, choices = load_layer(model, layer, exact=False), [list[Ints]() for _ in source.batches]
+            for stream in (source, *streams):
+                stream.enter(layer, choices)
+            while wanted := source.sites:
+                source.proceed(originals)
+                for target, stream in zip(targets, streams, strict=True):
+                    fitted, expert = fit_site(wanted, target, stream), wanted[0].route.expert
+                    stream.proceed({(name, expert): Matrix.pack(tensor) for name, tensor in fitted.items()})
+            advance(1)
+
+    if "output.weight" in model.tensors:
+        for stream in (source, *streams):
+            stream.sites = [stream.decoder.output_site(x) for x in stream.batches]
+        for target, stream in zip(targets, streams, strict=True):
+            fit_site(source.sites, target, stream)
+
+
+def _sample(source: _Stream, wanted: Site, stream: _Stream, batch: int) -> Sample:
+    site = stream.sites[batch]
+    rows, gains = site.route.rows, site.route.gains
+    if not site.ends_branch:
+        return Sample(site.inputs, gains, lambda: wanted.inputs - site.inputs)
+
+    def catch_up() -> Floats:
+        """What this branch must add to bring the residual stream to where the source's now is."""
+        gap = source.batches[batch][rows]
+        gap -= stream.batches[batch][rows]
+        gap /= np.maximum(gains, 1e-6)[:, None]
+        gap -= stream.decoder.vectors.get(site.names[0].replace(".weight", ".bias"), 0)
+        return gap
+
+    return Sample(site.inputs, gains, catch_up)

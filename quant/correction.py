@@ -1,0 +1,32 @@
+"""Moves weights so that they make up for the errors of earlier layers."""
+
+import numpy as np
+
+from ggufsmith.core.model import Floats
+from ggufsmith.core.threads import parallel_map, slices
+from ggufsmith.quant import _lapack
+from ggufsmith.quant.metric import Metric
+
+_ROWS = 256  # one task's share
+_BAND = 32  # directions that are trusted or doubted together
+
+
+def regress(halves: Floats, metric: Metric) -> Floats:
+    """The least-squares map from inputs to errors, with its columns in visiting order.
+
+    `halves` is (2, rows, columns): the errors times the inputs, summed over each half of the text.
+    Each band of directions is kept only as far as the halves agree on it, so noise is not fitted.
+    """
+    whitened = halves.take(metric.order, axis=2)
+    flat = whitened.reshape(-1, whitened.shape[2])
+    parallel_map(lambda rows: _lapack.times_upper(flat[rows], metric.upper, True), slices(len(flat), _ROWS))
+    total = whitened[0] + whitened[1]
+    starts = np.arange(0, total.shape[1], _BAND)
+    agreed, whole = (
+        np.add.reduceat(np.einsum("ij,ij->j", a, b, dtype=np.float64) / metric.costs, starts)
+        for a, b in (whitened, (total, total))
+    )
+    trust = np.clip(4 * agreed / np.maximum(whole, 1e-300), 0, 1)
+    total *= trust.repeat(_BAND)[: total.shape[1]].astype(np.float32) / metric.costs
+    parallel_map(lambda rows: _lapack.times_upper(total[rows], metric.upper, False), slices(len(total), _ROWS))
+    return total

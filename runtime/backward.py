@@ -1,0 +1,118 @@
+"""Takes the model's own uncertainty back to every matrix product.
+
+The loss is the log-likelihood of tokens drawn from the model itself. The mean outer product of its
+gradient is the Fisher information: the curvature of KL divergence about the model.
+"""
+
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from ggufsmith.core.errors import blame
+from ggufsmith.core.model import Floats, Ints, Model, Tensor
+from ggufsmith.core.progress import progress
+from ggufsmith.core.threads import parallel_map, slices
+from ggufsmith.quant.presets import output_name
+from ggufsmith.quant.tensors import floats_of
+from ggufsmith.runtime import ops
+from ggufsmith.runtime.decoder import Decoder, Site
+from ggufsmith.runtime.forward import Matrices, batches_of, drive, load_layer, output_head, products, run_layer
+from ggufsmith.runtime.matrix import TOKEN_BLOCK, Matrix
+from ggufsmith.runtime.tape import Tape
+
+
+@dataclass(frozen=True)
+class Trace:
+    """One batch at one site: what went in, and how much each output matters."""
+
+    site: Site
+    tokens: Floats  # (tokens,): squared gradient, summed over all the outputs
+    rows: list[Floats]  # for each of the site's matrices: squared gradient, summed over the tokens
+
+    @staticmethod
+    def of(site: Site, gradients: list[Floats]) -> "Trace":
+        tokens = np.sum([np.einsum("ij,ij->i", g, g) for g in gradients], axis=0)
+        return Trace(site, tokens, [np.einsum("ij,ij->j", g, g) for g in gradients])
+
+
+def _transposed(tensor: Tensor) -> Matrix:
+    out = np.empty((tensor.columns, tensor.rows), np.float32)
+    ops.transpose_into(out, 0, floats_of(tensor), np.ones(tensor.rows, np.float32))
+    return Matrix.pack(Tensor.from_floats(out), exact=False)
+
+
+def walk_back(model: Model, chunks: Ints, visit: Callable[[list[Trace]], None]) -> float:
+    """Visit each site, from the last to the first, with a trace for each batch.
+
+    Returns the summed squared gradient at the embedding. The residual stream before each layer
+    waits in a temporary file.
+    """
+    decoder = Decoder(model, chunks.shape[1])
+    x, layers = decoder.embed(chunks), range(decoder.hp.n_layer)
+    with (
+        blame(tempfile.gettempdir(), OSError),
+        tempfile.TemporaryFile() as stored,
+        progress("study", 4 * len(chunks) * len(layers)) as advance,
+    ):
+        for layer in layers:
+            stored.write(x.data)
+            run_layer(decoder, x, layer, advance, exact=False)
+        gradient = np.empty_like(x)
+        visit(_head_back(decoder, x, gradient))
+        for layer in reversed(layers):
+            stored.seek(layer * x.nbytes)
+            stored.readinto(x.data)
+            matrices = load_layer(model, layer, exact=False)
+            backward = parallel_map(lambda key: _transposed(model.tensors[key[0]].matrix(key[1])), matrices)
+            take_back = partial(_layer_back, decoder, layer, matrices, dict(zip(matrices, backward, strict=True)))
+            found = parallel_map(take_back, zip(batches_of(decoder, x), batches_of(decoder, gradient), strict=True))
+            parallel_map(visit, map(list, zip(*found, strict=True)))
+            advance(3 * len(chunks))
+    return float(np.einsum("ij,ij->", gradient, gradient, dtype=float)) * decoder.hp.embedding_scale**2
+
+
+def _head_back(decoder: Decoder, x: Floats, gradient: Floats) -> list[Trace]:
+    """Fills in the gradient at the end of the residual stream."""
+    head, back = output_head(decoder, exact=False), _transposed(decoder.model.tensors[output_name(decoder.model)])
+    draws = np.random.default_rng(0).random(len(x))
+
+    def work(rows: slice) -> Trace:
+        tape, part = Tape(), x[rows]
+        site = decoder.using(tape).output_site(part)
+        g = np.exp(np.maximum(ops.log_softmax(head(site.inputs)), -40))
+        for probabilities, draw in zip(g, draws[rows], strict=True):
+            probabilities[min(int(np.searchsorted(probabilities.cumsum(dtype=float), draw)), g.shape[1] - 1)] -= 1
+        g /= decoder.hp.logit_scale
+        tape.give(site.inputs, back(g))
+        tape.rewind()
+        gradient[rows] = tape.take(part)
+        return Trace.of(site, [g])
+
+    return parallel_map(work, slices(len(x), TOKEN_BLOCK))
+
+
+def _layer_back(
+    decoder: Decoder, layer: int, matrices: Matrices, backward: Matrices, batch: tuple[Floats, Floats]
+) -> list[Trace]:
+    """Replaces the batch's gradient after the layer with the one before it."""
+    (x, gradient), tape, found = batch, Tape(), []
+
+    def back(site: Site, outputs: list[Floats]) -> None:
+        gradients = [tape.take(y) for y in outputs]
+        found.append(Trace.of(site, gradients))
+        for name, g in zip(site.names, gradients, strict=True):
+            tape.give(site.inputs, backward[name, site.route.expert](g))
+
+    def respond(site: Site) -> list[Floats]:
+        outputs = products(site, matrices)
+        if "ffn_gate_inp" not in site.names[0]:
+            tape.record(partial(back, site, outputs))
+        return outputs
+
+    drive(decoder.using(tape).layer(x, layer, []), respond)
+    tape.give(x, gradient)
+    tape.rewind()
+    return found

@@ -1,0 +1,81 @@
+"""Second moments of a layer's inputs, on the integer matrix kernel."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ggufsmith.core.model import Floats, Tensor, Type
+from ggufsmith.core.threads import parallel_map, slices
+from ggufsmith.quant.formats import FORMATS
+from ggufsmith.quant.metric import Metric, factor
+from ggufsmith.runtime.matrix import TOKEN_BLOCK, Matrix
+from ggufsmith.runtime.ops import transpose_into
+
+_TOKENS = 2048  # summed in one product
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Some tokens: their inputs and how much each counts, and what the inputs should be mapped to."""
+
+    inputs: Floats  # (tokens, columns)
+    gains: Floats  # (tokens,), applied to both sides
+    targets: Callable[[], Floats] | None = None  # (tokens, rows), made only when they are needed
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Sums over each half of the samples."""
+
+    grams: Floats  # (2, columns, columns): inputs times inputs
+    crosses: Floats  # (2, rows, columns): targets times inputs
+    tokens: float  # how many equally weighted tokens would say as much
+
+    def metric(self, types: Iterable[Type]) -> Metric:
+        """One that serves to round to any of these types."""
+        sizes = {size for type in types if (format := FORMATS.get(type)) for size in (format.block, format.sub)}
+        return factor(self.grams[0] + self.grams[1], self.tokens, sizes)
+
+
+def moments_of(samples: Sequence[Sample], rows: int = 0) -> Moments:
+    columns = samples[0].inputs.shape[1]
+    sums = np.zeros((2, columns + rows, columns), np.float32)
+
+    def sum_half(half: int) -> None:
+        group: list[Sample] = []
+        for sample in samples[half * len(samples) // 2 : (half + 1) * len(samples) // 2]:
+            group.append(sample)
+            if sum(len(s.inputs) for s in group) >= _TOKENS:
+                _accumulate(group, sums[half])
+                group = []
+        _accumulate(group, sums[half])
+        gram = sums[half, :columns]
+        for band in slices(columns, TOKEN_BLOCK):
+            gram[: band.start, band] = gram[band, : band.start].T
+
+    parallel_map(sum_half, range(2))
+    weights = np.concatenate([sample.gains for sample in samples]).astype(float) ** 2
+    return Moments(sums[:, :columns], sums[:, columns:], weights.sum() ** 2 / max((weights**2).sum(), 1e-300))
+
+
+def _accumulate(samples: list[Sample], sums: Floats) -> None:
+    """Adds the Gram matrix's lower triangle, in bands, and the cross moments under it."""
+    columns, starts = sums.shape[1], np.cumsum([0, *(len(sample.inputs) for sample in samples)])
+    if not starts[-1]:
+        return
+    features = np.empty((len(sums), starts[-1] | 16), np.float32)  # rows a power of two apart would share cache sets
+    features[:, starts[-1] :] = 0
+
+    def fill(index: int) -> None:
+        sample = samples[index]
+        transpose_into(features[:columns], starts[index], sample.inputs, sample.gains)
+        if sample.targets:
+            transpose_into(features[columns:], starts[index], sample.targets(), sample.gains)
+
+    parallel_map(fill, range(len(samples)))
+    inputs = Matrix.pack(Tensor.from_floats(features[:columns]), exact=False)
+    parallel_map(
+        lambda band: inputs.add_product(features[band], sums[band], min(band.stop, columns)),
+        slices(len(sums), TOKEN_BLOCK)[::-1],
+    )

@@ -1,0 +1,62 @@
+import numpy as np
+import pytest
+
+from ggufsmith.core.model import Type
+from ggufsmith.quant.codec import decode, encode
+from ggufsmith.quant.formats import FORMATS
+from ggufsmith.quant.tensors import floats_of
+from ggufsmith.runtime.moments import Sample, moments_of
+from ggufsmith.tuning.fitting import fit
+
+pytestmark = pytest.mark.usefixtures("isa")
+
+
+def problem(columns, tokens):
+    """Weights, and calibration and held-out inputs whose features are correlated and of uneven size."""
+    rng = np.random.default_rng(0)
+    mixing = rng.standard_normal((columns, columns)) * np.arange(1, columns + 1)[:, None] ** -0.5
+    x = (rng.standard_normal((tokens + 1000, columns)) @ mixing * rng.lognormal(0, 0.5, columns)).astype(np.float32)
+    return (0.02 * rng.standard_t(5, (165, columns))).astype(np.float32), x[:tokens], x[tokens:]
+
+
+def fitted(w, seen, wanted, type, to_outputs=False):
+    targets = wanted @ w.T if to_outputs else wanted - seen
+    halves = zip(np.array_split(seen, 2), np.array_split(targets, 2), strict=True)
+    samples = [Sample(x, np.ones(len(x), np.float32), lambda t=t: t) for x, t in halves]
+    return floats_of(fit({"w": w}, {"w": type}, moments_of(samples, targets.shape[1]), to_outputs, 1)["w"])
+
+
+def error_ratio(type, tokens):
+    """Held-out output error, against imatrix-weighted rounding."""
+    w, x, held_out = problem(256 + FORMATS[type].block, tokens)
+    fast = decode(encode(w, type, (x**2).sum(axis=0)), type)
+    return np.sum((held_out @ (fitted(w, x, x, type) - w).T) ** 2) / np.sum((held_out @ (fast - w).T) ** 2)
+
+
+@pytest.mark.parametrize("type", FORMATS, ids=lambda type: type.name)
+def test_feedback_lowers_the_held_out_error_of_every_type(type):
+    assert error_ratio(type, 2000) < 0.6
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 3, 10, 40, 200])
+@pytest.mark.parametrize("type", [Type.Q2_K, Type.Q4_0, Type.Q4_K], ids=lambda type: type.name)
+def test_an_expert_that_saw_few_tokens_is_no_worse_than_under_fast(type, tokens):
+    assert error_ratio(type, tokens) <= 1.01
+
+
+@pytest.mark.parametrize("to_outputs", [False, True])
+def test_a_systematic_input_error_is_corrected_and_noise_is_not_fitted(to_outputs):
+    w, x, held_out = problem(64, 600)
+    corrected = fitted(w, 0.9 * x, x, Type.F32, to_outputs)
+    assert np.linalg.norm(held_out @ (0.9 * corrected - w).T) < 0.3 * np.linalg.norm(held_out @ (0.1 * w).T)
+    noise = np.random.default_rng(1).standard_normal(x.shape, np.float32)
+    least_squares = np.linalg.lstsq(x, noise @ w.T)[0].T
+    assert np.linalg.norm(fitted(w, x, x + noise, Type.F32, to_outputs) - w) < 0.2 * np.linalg.norm(least_squares)
+
+
+def test_moments_are_weighted_sums_over_each_half():
+    rng = np.random.default_rng(0)
+    x, t, gains = (rng.random((2, 2100, n), np.float32) for n in (139, 5, 1))
+    moments = moments_of([Sample(x[i], gains[i, :, 0].copy(), lambda i=i: t[i]) for i in range(2)], 5)
+    np.testing.assert_allclose(moments.grams, (x * gains**2).mT @ x, 1e-4)
+    np.testing.assert_allclose(moments.crosses, (t * gains**2).mT @ x, 1e-4)

@@ -1,0 +1,30 @@
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from ggufsmith.core.reader import read_gguf
+from ggufsmith.runtime.backward import walk_back
+
+
+@pytest.mark.parametrize("name", ["llama-biases", "gpt2", "granite"])
+def test_gradients_match_torch(checkpoint, converted, name):
+    ids, rows = np.random.default_rng(1).integers(0, 1000, (2, 70)), {}
+
+    def visit(traces):
+        rows.update(zip(traces[0].site.names, map(sum, zip(*(t.rows for t in traces), strict=True)), strict=True))
+
+    at_embedding = walk_back(read_gguf(converted(name)), ids, visit)
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(name))
+    embedded = model.get_input_embeddings()(torch.tensor(ids)).detach().requires_grad_()
+    outputs, module = [], "transformer.h.0.mlp.c_fc" if name == "gpt2" else "model.layers.0.mlp.up_proj"
+    model.get_submodule(module).register_forward_hook(lambda module, inputs, output: outputs.append(output))
+    log_probs = model(inputs_embeds=embedded.clone()).logits.flatten(0, 1).log_softmax(-1)
+    draws = torch.tensor(np.random.default_rng(0).random((ids.size, 1)))
+    drawn = torch.searchsorted(log_probs.detach().double().exp().cumsum(-1), draws)
+    (at_up,) = torch.autograd.grad(log_probs.gather(1, drawn).sum(), outputs, retain_graph=True)
+    np.testing.assert_allclose(rows["blk.0.ffn_up.weight"], at_up.square().sum((0, 1)), 0.1)
+    if name != "granite":  # which scales the embedding in place
+        (expected,) = torch.autograd.grad(log_probs.gather(1, drawn).sum(), embedded)
+        assert at_embedding == pytest.approx(expected.square().sum().item(), 0.01)
