@@ -17,9 +17,10 @@ class Run:
     seconds: float
     peak_megabytes: float
     output: str
+    status: int
 
 
-def run(*command: object) -> Run:
+def run(*command: object, check: bool = True) -> Run:
     with tempfile.TemporaryFile("w+", errors="replace") as log:
         start = time.perf_counter()
         process = subprocess.Popen(list(map(str, command)), stdout=log, stderr=log)
@@ -27,9 +28,9 @@ def run(*command: object) -> Run:
         seconds, process.returncode = time.perf_counter() - start, os.waitstatus_to_exitcode(status)
         log.seek(0)
         output = log.read()
-    if process.returncode:
+    if check and process.returncode:
         sys.exit(f"{' '.join(map(str, command))} failed:\n{output[-2000:]}")
-    return Run(seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3), output)
+    return Run(seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3), output, process.returncode)
 
 
 def peer(argument: str) -> tuple[str, Path]:

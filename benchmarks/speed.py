@@ -7,8 +7,7 @@ from pathlib import Path
 from peers import GGUFSMITH, divergence, peer, run, save_logits
 
 import ggufsmith
-from ggufsmith.display import table
-from ggufsmith.stages.source import CALIBRATION_TEXT, EVALUATION_TEXT
+from ggufsmith.source import CALIBRATION_TEXT, EVALUATION_TEXT
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--peer", type=peer, action="append", required=True, help="NAME=FOLDER; llama.cpp first")
@@ -24,17 +23,20 @@ parser.add_argument("--kld-chunks", type=int, default=32, help="to judge the qua
 parser.add_argument("--logits", type=Path, help="the base model's KL file; made if it is missing")
 parser.add_argument("--threads", type=int, default=2)
 args = parser.parse_args()
-peers, jobs, threads, rows = dict(args.peer), args.jobs.split(","), args.threads, []
+peers, jobs, threads = dict(args.peer), args.jobs.split(","), args.threads
 judge = args.peer[0][1]
 
 
 def compare(job, commands, note=lambda name: ""):
-    runs = {name: run(*command) for name, command in commands.items()}
+    """Ours goes first. Rows are printed as they come, and a peer that crashes is shown so."""
+    runs = {name: run(*command, check=name == "ggufsmith") for name, command in commands.items()}
     for name, done in runs.items():
         ratio = done.seconds / runs["ggufsmith"].seconds
-        rows.append([job, name, f"{done.seconds:.1f}", f"{ratio:.1f}", f"{done.peak_megabytes:.0f}", note(name)])
+        cells = f"{done.seconds:.1f} | {ratio:.1f} | {done.peak_megabytes:.0f} | {note(name)}"
+        print(f"| {job} | {name} | {'failed | | |' if done.status else cells} |", flush=True)
 
 
+print("| Job | Program | Seconds | Times ours | Peak MB | KL divergence |\n|---|---|---|---|---|---|")
 with tempfile.TemporaryDirectory() as scratch:
     folder = Path(scratch)
     base, logits = ggufsmith.convert(args.model, folder / "base.gguf").path, args.logits or folder / "base.kld"
@@ -65,5 +67,3 @@ with tempfile.TemporaryDirectory() as scratch:
         file, options = ggufsmith.quantize(base, preset, folder / "timed.gguf").path, ("-f", args.text, *chunks)
         theirs = {n: (p / "llama-perplexity", "-m", file, *options, "-t", threads) for n, p in peers.items()}
         compare(f"eval {preset}", {"ggufsmith": (*GGUFSMITH, "eval", file, *options, "-j", threads), **theirs})
-
-print(table(["Job", "Program", "Seconds", "Times ours", "Peak MB", "KL divergence"], rows))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NoReturn
 
 from ggufsmith.core.errors import InputError
@@ -12,6 +13,7 @@ from ggufsmith.core.errors import InputError
 class Config:
     values: Mapping[str, Any]
     source: str
+    folder: Path = Path()
 
     def get(self, key: str, default: Any = None) -> Any:
         """A field that is null counts as absent."""
@@ -39,6 +41,9 @@ class Config:
         if not isinstance(values := self.get(key, {}), dict):
             self.refuse(f"{key} is not a JSON object")
         return Config(values, f"{self.source}: {key}")
+
+    def changed(self, values: Mapping[str, Any], replace: bool = False) -> "Config":
+        return Config(values if replace else {**self.values, **values}, self.source, self.folder)
 
     def refuse(self, cause: str) -> NoReturn:
         raise InputError(f"{self.source}: {cause}")

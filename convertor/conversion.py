@@ -1,54 +1,102 @@
 """A checkpoint as a lazy `Model`, whose tensors keep their source types."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 
 from ggufsmith.convertor.card import general_keys
-from ggufsmith.convertor.checkpoint import Checkpoint
 from ggufsmith.convertor.config import Config
-from ggufsmith.convertor.families import family_of
-from ggufsmith.convertor.family import Family, Keys
+from ggufsmith.convertor.family import Difference, Keys
 from ggufsmith.convertor.location import SMALL_FILES, Location, locate
-from ggufsmith.convertor.vocab.export import tokenizer_keys
-from ggufsmith.convertor.vocab.reading import read_vocabulary
+from ggufsmith.convertor.recognition import WRAPPER_DROPPED, WRAPPER_PREFIXES, Recognised, recognise
+from ggufsmith.convertor.rope import rope_differences
+from ggufsmith.convertor.vocab.export import stop_ids, tokenizer_keys
+from ggufsmith.convertor.vocab.reading import VOCABULARY_FILES, read_vocabulary
 from ggufsmith.convertor.vocab.settings import Settings
 from ggufsmith.convertor.vocab.vocabulary import Vocabulary
+from ggufsmith.convertor.weights import adapter as peft
+from ggufsmith.convertor.weights import fp8
+from ggufsmith.convertor.weights.checkpoint import Checkpoint
+from ggufsmith.convertor.weights.files import weight_files
+from ggufsmith.core.errors import InputError
 from ggufsmith.core.files import read_json, read_optional_json
 from ggufsmith.core.model import Model
+
+log = logging.getLogger(__name__)
+
+_ALWAYS_DROPPED = {r"(.*\.)?rotary(_pos)?_emb\.(inv_freq|cos_cached|sin_cached)": "rope is computed at run time"}
 
 
 @dataclass(frozen=True)
 class Conversion:
     model: Model
     location: Location
+    base: Location  # another only for an adapter
     vocabulary: Vocabulary
+    settings: Settings
+    stops: list[int]  # the tokens on which the source ends generation
+    differences: list[Difference]
 
 
-def convert_checkpoint(source: str, weights: bool = True) -> Conversion:
+def convert_checkpoint(source: str, weights: bool = True, adapter_base: str | None = None) -> Conversion:
     """`source` is a folder or a hub id. Without `weights`, none are read or downloaded."""
-    location = locate(source, _read_config, weights)
-    folder = location.folder
-    family, config = _read_config(folder)
-    metadata: Keys = {"general.architecture": family.architecture, "general.type": "model"}
-    keys = {f"{family.architecture}.{key}": value for key, value in family.keys(config).items()}
-    generation = read_optional_json(folder / "generation_config.json")
+    location = base = locate(source, recognise, weights)
+    if adapter := _adapter_config(location.folder):
+        base = locate(adapter_base or _base_of(adapter), recognise, weights)
+    elif adapter_base:
+        raise InputError(f"{source}: a base was given, and this is not a PEFT adapter")
+    found, folders = recognise(base.folder), (location.folder, base.folder)
+    family, config = found.family, found.config
+    keys = family.keys(config)
+    generation = read_optional_json(base.folder / "generation_config.json")
+    generation |= read_optional_json(location.folder / "generation_config.json")
 
-    tensors, files = {}, [path for pattern in SMALL_FILES for path in folder.glob(pattern)]
+    metadata: Keys = {"general.architecture": family.architecture, "general.type": "model"}
+    tensors, files = {}, [path for folder in folders for pattern in SMALL_FILES for path in folder.glob(pattern)]
     if weights:
-        checkpoint = Checkpoint(folder, source, family.prefix)
+        files += (shards := [base.folder / name for name in weight_files(base.folder)])
+        checkpoint = Checkpoint(shards, source, (*family.prefixes, *WRAPPER_PREFIXES * found.text_only))
+        fp8.apply_scales(checkpoint, config)
+        if adapter:
+            files.append(path := min((location.folder / name for name in peft.WEIGHTS), key=lambda p: not p.exists()))
+            config = _merge(checkpoint, path, adapter, found)
+            keys = family.keys(config)
         tensors = dict(family.tensors(config, checkpoint))
-        checkpoint.settle(family.dropped)
-        files += checkpoint.files
+        checkpoint.settle(
+            {**_ALWAYS_DROPPED, **fp8.DROPPED, **family.dropped, **(WRAPPER_DROPPED if found.text_only else {})}
+        )
         metadata |= general_keys(location, tensors, generation)
 
-    settings, rows = Settings.read(folder), config.size("vocab_size")
+    folder = next((f for f in folders if any(any(f.glob(name)) for name in VOCABULARY_FILES)), base.folder)
+    settings, rows = Settings.read(folder, family.dialect), config.size("vocab_size")
     vocabulary = read_vocabulary(folder, settings, rows)
-    metadata |= keys | tokenizer_keys(vocabulary, settings, config, generation, rows)
-    return Conversion(Model(metadata, tensors, source, tuple(files)), location, vocabulary)
+    stops = stop_ids(vocabulary, settings, config, generation)
+    metadata |= {f"{family.architecture}.{key}": value for key, value in keys.items()}
+    metadata |= tokenizer_keys(vocabulary, settings, config, stops, rows)
+
+    differences = family.differences(config) + rope_differences(config)
+    if found.text_only:
+        differences.append(Difference("text only: the vision parts of this model are left out"))
+    for difference in differences if weights else ():
+        log.warning("%s: %s", source, difference.text)
+    model = Model(metadata, tensors, source, tuple(files))
+    return Conversion(model, location, base, vocabulary, settings, stops, differences)
 
 
-def _read_config(folder: Path) -> tuple[Family, Config]:
-    path = folder / "config.json"
-    values = read_json(path)
-    family = family_of(Config(values, str(path)))
-    return family, Config({**family.defaults, **values}, str(path))
+def _adapter_config(folder: Path) -> Config | None:
+    path = folder / peft.CONFIG
+    return Config(read_json(path), str(path), folder) if path.exists() else None
+
+
+def _base_of(adapter: Config) -> str:
+    if not (name := adapter.get("base_model_name_or_path")):
+        adapter.refuse("it names no base model; give one with --adapter-base")
+    return f"{name}@{adapter.get('revision')}" if adapter.get("revision") else str(name)
+
+
+def _merge(checkpoint: Checkpoint, path: Path, adapter: Config, found: Recognised) -> Config:
+    """Returns the base's config, with the vocabulary size of the embedding if the adapter brings its own."""
+    embedding = found.family.embedding
+    peft.merge_adapter(checkpoint, path, adapter, embedding if found.config.get("tie_word_embeddings") else None)
+    stored = checkpoint.left.get(embedding)
+    return found.config.changed({"vocab_size": stored.shape[0]} if stored and stored.path == path else {})

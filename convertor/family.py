@@ -1,36 +1,36 @@
-"""What a model family declares, and the parts that families share."""
+"""What a model family declares."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from ggufsmith.convertor.checkpoint import Checkpoint
 from ggufsmith.convertor.config import Config
-from ggufsmith.convertor.reshape import same_bytes
+from ggufsmith.convertor.vocab.settings import Dialect
+from ggufsmith.convertor.weights.checkpoint import Checkpoint
 from ggufsmith.core.model import Tensor, Value
 
 Keys = dict[str, Value]
 Tensors = Iterator[tuple[str, Tensor]]
 
 
+class Difference(NamedTuple):
+    """A way in which llama.cpp computes something other than the source does."""
+
+    text: str
+    settings: Mapping[str, Any] = {}  # of the config, that make transformers do the same
+
+
 @dataclass(frozen=True)
 class Family:
     model_type: str  # in config.json
     architecture: str  # in GGUF
-    classes: tuple[str, ...]  # of transformers
-    prefix: str  # of the base model's tensor names
-    defaults: Mapping[str, object]  # of the config class
+    classes: tuple[str, ...]  # of transformers, or of the checkpoint's own code
     keys: Callable[[Config], Keys]  # without the architecture's prefix
     tensors: Callable[[Config, Checkpoint], Tensors]
+    defaults: Mapping[str, object]  # of the config class
+    prefixes: tuple[str, ...] = ("model.",)  # of the base model's tensor names
+    embedding: str = "embed_tokens.weight"
+    standard_fields: Callable[[Config], Mapping[str, Any]] = lambda config: {}  # its own, under Llama's names
     dropped: Mapping[str, str] = field(default_factory=dict)  # tensor name pattern: reason
-
-
-def embeddings(config: Config, checkpoint: Checkpoint, name: str, width: int) -> Tensors:
-    """A tied head is left out, whichever of the two names it was saved under."""
-    shape, head_name = (config.size("vocab_size"), width), "lm_head.weight"
-    tied = config.get("tie_word_embeddings")
-    table = checkpoint.take(checkpoint.first_of(name, head_name) if tied else name, *shape)
-    yield "token_embd.weight", table
-    if not tied or head_name in checkpoint:
-        head = checkpoint.take(head_name, *shape)
-        if not (tied and same_bytes(head, table)):  # transformers too unties a head that differs
-            yield "output.weight", head
+    differences: Callable[[Config], list[Difference]] = lambda config: []
+    dialect: Dialect = field(default_factory=Dialect)

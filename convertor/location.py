@@ -6,13 +6,15 @@ from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from ggufsmith.convertor.checkpoint import INDEX, weight_files
+from ggufsmith.convertor.vocab.reading import VOCABULARY_FILES
+from ggufsmith.convertor.weights import adapter
+from ggufsmith.convertor.weights.files import OTHER_PATTERNS, STANDARD_NAMES, weight_files
 from ggufsmith.core.errors import InputError
 from ggufsmith.core.progress import progress_shown
 
 SMALL_FILES = (
-    "config.json", "generation_config.json", "README.md", INDEX,
-    "tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt",
+    "config.json", "generation_config.json", "README.md", "modules.json", "*Pooling/config.json", adapter.CONFIG,
+    *(f"{name}.index.json" for name in STANDARD_NAMES), *VOCABULARY_FILES, "merges.txt",
     "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
     "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja",
 )  # fmt: skip
@@ -39,9 +41,18 @@ def locate(source: str, check: Callable[[Path], object], weights: bool) -> Locat
 
     hub_id = match[1]
     folder = _download(source, hub_id, match[2], list(SMALL_FILES), bars=False)
-    check(folder)
-    if weights and (missing := [name for name in weight_files(folder) if not (folder / name).exists()]):
-        _download(source, hub_id, folder.name, missing, bars=progress_shown())
+    if (folder / adapter.CONFIG).exists():
+        choices = [[name] for name in adapter.WEIGHTS]
+    else:
+        check(folder)
+        index = folder / f"{STANDARD_NAMES[0]}.index.json"
+        choices = [[STANDARD_NAMES[0]]] * (not index.exists()) + [weight_files(folder), [STANDARD_NAMES[1]]]
+        choices += [[pattern] for pattern in OTHER_PATTERNS]
+    for names in choices if weights else ():  # the first form of the weights that the hub has
+        if not all(any(folder.glob(name)) for name in names):
+            _download(source, hub_id, folder.name, names, bars=progress_shown())
+        if any(any(folder.glob(name)) for name in names):
+            break
     return Location(folder, hub_id.rpartition("/")[2], hub_id, folder.name)
 
 

@@ -1,46 +1,84 @@
-"""Rotary position settings, in either of the forms that transformers writes."""
+"""Rotary position settings, in any of the forms that transformers writes."""
+
+import math
 
 import numpy as np
 
 from ggufsmith.convertor.config import Config
-from ggufsmith.convertor.family import Keys, Tensors
+from ggufsmith.convertor.family import Difference, Keys, Tensors
+from ggufsmith.core.errors import blame
 from ggufsmith.core.model import Tensor
 
+_TRAINED = "original_max_position_embeddings"
+# The scalings that are stored as tensors, by the model types for which llama.cpp reads them.
+_TENSOR_KINDS = {"phi3": ("longrope",), **dict.fromkeys(("llama", "mistral", "mixtral"), ("llama3", "longrope"))}
 # llama.cpp reads no key for these, and computes with the values given here.
-_YARN_FIXED = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "attention_factor": None, "mscale": None}
+_YARN_FIXED = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "mscale": None}
 
 
-def _settings(config: Config) -> tuple[str, Config]:
+def rope_settings(config: Config) -> tuple[str, Config]:
     section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     inherited = {
         "rope_theta": config.get("rope_theta", 10000.0),
         "partial_rotary_factor": config.get("partial_rotary_factor"),
-        "original_max_position_embeddings": config.get("max_position_embeddings"),
+        _TRAINED: config.get("max_position_embeddings"),
     }
-    rope = Config({**inherited, **section.values}, section.source)
-    return rope.get("rope_type", rope.get("type", "default")), rope
+    rope = Config(
+        {**inherited, **section.values, **{key: config.get(key) for key in [_TRAINED] if config.get(key)}},
+        section.source,
+    )
+    kind = str(rope.get("rope_type", rope.get("type", "default")))
+    return "longrope" if rope.get("long_factor") else kind, rope
 
 
-def rope_keys(config: Config, head_size: int) -> Keys:
-    kind, rope = _settings(config)
-    rope.require("partial_rotary_factor", 1)
-    keys: Keys = {"rope.dimension_count": head_size, "rope.freq_base": rope.real("rope_theta")}
+def rope_keys(config: Config, head_size: int, partial: bool = False) -> Keys:
+    """Only with `partial` may rope cover less than the whole head."""
+    kind, rope = rope_settings(config)
+    if not partial:
+        rope.require("partial_rotary_factor", 1)
+    keys: Keys = {"rope.dimension_count": _dimensions(rope, head_size), "rope.freq_base": rope.real("rope_theta")}
+    if kind not in ("default", "dynamic", "linear", "yarn", *_TENSOR_KINDS.get(config.get("model_type"), ())):
+        rope.refuse(f"llama.cpp has no {kind!r} rope scaling for this model")
     if kind in ("linear", "yarn"):
         keys |= {"rope.scaling.type": kind, "rope.scaling.factor": rope.real("factor")}
-    elif kind not in ("default", "llama3"):
-        rope.refuse(f"llama.cpp has no {kind!r} rope scaling for this model")
     if kind == "yarn":
         for key, value in _YARN_FIXED.items():
             rope.require(key, value)
-        keys["rope.scaling.original_context_length"] = rope.size("original_max_position_embeddings")
+        if rope.get("attention_factor"):  # the key multiplies llama.cpp's own
+            own = 1 + 0.1 * math.log(max(rope.real("factor"), 1))
+            keys["rope.scaling.attn_factor"] = rope.real("attention_factor") / own
+    if kind == "longrope":
+        stretch = max(1.0, rope.real("factor", config.size("max_position_embeddings") / rope.size(_TRAINED)))
+        gain = math.sqrt(1 + math.log(stretch) / math.log(max(2, rope.size(_TRAINED))))
+        keys["rope.scaling.attn_factor"] = rope.real("attention_factor", gain)
+    if kind in ("yarn", "longrope"):
+        keys["rope.scaling.original_context_length"] = rope.size(_TRAINED)
     return keys
 
 
 def rope_tensors(config: Config, head_size: int) -> Tensors:
-    """Llama 3's scaling is a divisor for each frequency."""
-    kind, rope = _settings(config)
+    """Llama 3's scaling and LongRoPE's are divisors, one for each frequency."""
+    kind, rope = rope_settings(config)
     if kind == "llama3":
         wavelengths = 2 * np.pi * rope.real("rope_theta") ** (np.arange(0, head_size, 2) / head_size)
-        turns = rope.size("original_max_position_embeddings") / wavelengths
+        turns = rope.size(_TRAINED) / wavelengths
         kept = np.interp(turns, [rope.real("low_freq_factor"), rope.real("high_freq_factor")], [0, 1])
         yield "rope_freqs.weight", Tensor.from_floats(1 / ((1 - kept) / rope.real("factor") + kept))
+    for length in ("long", "short") if kind == "longrope" else ():
+        with blame(f"{rope.source}: {length}_factor", ValueError, TypeError):
+            factors = np.array(rope.get(f"{length}_factor"), float).reshape(_dimensions(rope, head_size) // 2)
+        yield f"rope_factors_{length}.weight", Tensor.from_floats(factors)
+
+
+def rope_differences(config: Config) -> list[Difference]:
+    texts = {
+        "dynamic": "llama.cpp does not stretch rope past the trained context, as dynamic scaling does",
+        "longrope": "llama.cpp picks LongRoPE's long factors by the context it allocates, not by the text's length",
+    }
+    return [Difference(text) for kind, text in texts.items() if kind == rope_settings(config)[0]]
+
+
+def _dimensions(rope: Config, head_size: int) -> int:
+    if not 2 <= (count := int(head_size * rope.real("partial_rotary_factor", 1.0))) <= head_size or count % 2:
+        rope.refuse(f"rope cannot cover {count} of a head's {head_size} features")
+    return count

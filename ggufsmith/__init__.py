@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from ggufsmith.stages.quantize import quantize
     from ggufsmith.stages.release import release
     from ggufsmith.stages.tokenize import tokenize
+    from ggufsmith.stages.verify import verify
 else:
 
     def __getattr__(name: str) -> object:
@@ -37,4 +38,5 @@ __all__ = [
     "release",
     "show_progress",
     "tokenize",
+    "verify",
 ]

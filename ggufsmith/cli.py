@@ -21,6 +21,9 @@ _THREADS = click.option("-j", "--threads", type=int, help="Threads to use.  [def
 _CONTEXT = click.option("-c", "--context", type=int, help=f"Tokens in a chunk.  [default: {CONTEXT}]")
 _CHUNKS = click.option("--chunks", type=int, help="Use at most this many chunks of the text.")
 _CALIBRATION = click.option("-f", "--file", "text_file", metavar="TEXT", help="Calibration text.  [default: bundled]")
+_ADAPTER_BASE = click.option(
+    "--adapter-base", metavar="MODEL", help="The base of a PEFT adapter, if not the one it names."
+)
 _EVERYWHERE = (
     _THREADS,
     click.option("--json", "as_json", is_flag=True, help="Print the result as JSON."),
@@ -72,6 +75,7 @@ _command(
     click.option("--eval-file", metavar="TEXT", help="Evaluation text.  [default: bundled]"),
     click.option("--eval-chunks", type=int, help="Use at most this many chunks of the evaluation text."),
     _CONTEXT,
+    _ADAPTER_BASE,
 )
 _command(
     "convert",
@@ -79,8 +83,9 @@ _command(
     _MODEL,
     _OUTPUT,
     click.option("-t", "--type", metavar="BF16|F16|F32", help="[default: the source's type]"),
+    _ADAPTER_BASE,
 )
-_command("imatrix", "Collect an importance matrix.", _MODEL, _OUTPUT, _CALIBRATION, _CHUNKS, _CONTEXT)
+_command("imatrix", "Collect an importance matrix.", _MODEL, _OUTPUT, _CALIBRATION, _CHUNKS, _CONTEXT, _ADAPTER_BASE)
 _command(
     "quantize",
     "Write one quantized file.",
@@ -97,6 +102,7 @@ _command(
     click.option("-f", "--file", "text_file", metavar="TEXT", help="Calibrate on this text."),
     _CHUNKS,
     _CONTEXT,
+    _ADAPTER_BASE,
 )
 _command(
     "eval",
@@ -106,7 +112,15 @@ _command(
     click.option("--base", metavar="MODEL", help="The model to compare with."),
     _CHUNKS,
     _CONTEXT,
+    _ADAPTER_BASE,
     function="evaluate",
+)
+_command(
+    "verify",
+    "Check that llama.cpp would load a file, and that it is the same model as its source.",
+    click.argument("file"),
+    click.option("--source", metavar="MODEL", help="The model that the file was made from."),
+    _ADAPTER_BASE,
 )
 _command(
     "tokenize",

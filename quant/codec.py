@@ -1,19 +1,12 @@
 """Rows of one type to rows of another."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 from gguf import GGML_QUANT_SIZES
 
-from ggufsmith.core.cpu import load_kernels
 from ggufsmith.core.model import Bytes, Floats, Type, row_bytes
 from ggufsmith.quant.formats import FORMATS, Field
+from ggufsmith.quant.isa import kernels
 from ggufsmith.quant.search import search_for
-
-if TYPE_CHECKING:
-    from ggufsmith.quant import _kernels as kernels
-else:
-    kernels = load_kernels("quant")
 
 FLOAT_TYPES = {Type.F32: 0x7F800000, Type.F16: 0x7C00, Type.BF16: 0x7F80}  # with the bits of infinity
 SUPPORTED = frozenset(FLOAT_TYPES) | frozenset(FORMATS)

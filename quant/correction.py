@@ -9,6 +9,7 @@ from ggufsmith.quant.metric import Metric
 
 _ROWS = 256  # one task's share
 _BAND = 32  # directions that are trusted or doubted together
+_CAUTION = 0.8  # how much of the disagreement is taken out; damping has already removed some
 
 
 def regress(halves: Floats, metric: Metric) -> Floats:
@@ -20,13 +21,13 @@ def regress(halves: Floats, metric: Metric) -> Floats:
     whitened = halves.take(metric.order, axis=2)
     flat = whitened.reshape(-1, whitened.shape[2])
     parallel_map(lambda rows: _lapack.times_upper(flat[rows], metric.upper, True), slices(len(flat), _ROWS))
-    total = whitened[0] + whitened[1]
+    total: Floats = whitened[0] + whitened[1]
     starts = np.arange(0, total.shape[1], _BAND)
     agreed, whole = (
         np.add.reduceat(np.einsum("ij,ij->j", a, b, dtype=np.float64) / metric.costs, starts)
         for a, b in (whitened, (total, total))
     )
-    trust = np.clip(4 * agreed / np.maximum(whole, 1e-300), 0, 1)
+    trust = np.clip(1 - _CAUTION * (1 - 4 * agreed / np.maximum(whole, 1e-300)), 0, 1)
     total *= trust.repeat(_BAND)[: total.shape[1]].astype(np.float32) / metric.costs
     parallel_map(lambda rows: _lapack.times_upper(total[rows], metric.upper, False), slices(len(total), _ROWS))
     return total

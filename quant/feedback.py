@@ -7,8 +7,10 @@ import numpy as np
 
 from ggufsmith.core.model import Bytes, Floats, Type, row_bytes
 from ggufsmith.core.threads import parallel_map, slices
-from ggufsmith.quant import _lapack, codec
+from ggufsmith.quant import _lapack
+from ggufsmith.quant.codec import require_in_range
 from ggufsmith.quant.formats import FORMATS, SPAN
+from ggufsmith.quant.isa import kernels
 from ggufsmith.quant.metric import Metric
 from ggufsmith.quant.search import search_for
 
@@ -41,10 +43,10 @@ def round_with_feedback(weights: Floats, metric: Metric, type: Type, fineness: i
     def work(rows: slice) -> None:
         errors = np.empty((rows.stop - rows.start, SPAN), np.float32)
         for span in slices(columns, SPAN):
-            codec.kernels.feed_back(search, trials, weights[rows], span.start, pushes, costs, places, out[rows], errors)
+            kernels.feed_back(search, trials, weights[rows], span.start, pushes, costs, places, out[rows], errors)
             _lapack.subtract_product(weights[rows], errors, metric.upper[span], span.stop)
 
     parallel_map(work, slices(len(weights), _ROWS))
-    codec.require_in_range(out, type, peak)
+    require_in_range(out, type, peak)
     blocks = out.reshape(len(out), -1, format.block_bytes)
     return blocks.take(np.argsort(metric.order[:: format.block]), axis=1).reshape(out.shape)

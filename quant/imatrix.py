@@ -39,7 +39,7 @@ class Imatrix:
         """Refuse another model's imatrix, and report gaps."""
         for name, entry in self.entries.items():
             tensor = model.tensors.get(name)
-            if tensor is None and name == "output.weight":
+            if (tensor is None and name == "output.weight") or " " in name:  # llama-imatrix names views too
                 continue
             if tensor is None or entry.sums.shape != (tensor.matrices, tensor.columns):
                 problem = "has no" if tensor is None else "has another shape of"

@@ -9,7 +9,7 @@ from ggufsmith.core.model import Floats, Ints
 from ggufsmith.quant import _lapack
 
 _DAMPING = 0.01  # of each diagonal entry
-_DAMPING_PER_WIDTH = 0.4  # more of it, times columns over tokens
+_DAMPING_PER_WIDTH = 1.0  # more of it, times columns over tokens
 _FLOOR = 0.1  # of the median diagonal entry, for columns that the text barely lit
 
 
@@ -24,7 +24,8 @@ class Metric:
 
 def visiting_order(energy: Floats, sizes: Iterable[int]) -> Ints:
     """Strong columns first, while there are still others to take up their errors. Blocks of each size stay whole."""
-    columns, keys = np.arange(len(energy)), [-energy]
+    columns = np.arange(len(energy))
+    keys: list[Floats | Ints] = [-energy]
     for size in sorted(sizes):
         keys += [columns // size, -energy.reshape(-1, size).sum(axis=1).repeat(size)]
     return np.lexsort(keys)
@@ -41,7 +42,7 @@ def factor(gram: Floats, tokens: float, sizes: Iterable[int]) -> Metric:
     while True:
         # Factoring in reverse order gives the factor of the inverse with no more than one inversion.
         h = gram.take(order[::-1], axis=0).take(order[::-1], axis=1)
-        h[np.diag_indices_from(h)] += damping * h.diagonal() + (_FLOOR + damping) * typical
+        h[np.diag_indices_from(h)] += damping * h.diagonal() + (_FLOOR + 10 / max(tokens, 1)) * typical
         if _lapack.invert_root(h):
             break
         damping *= 10

@@ -90,6 +90,12 @@ PRESETS = {preset.name: preset for preset in (
     Preset("F32", Type.F32),
 )}
 # fmt: on
+_FALCON_DOWN: dict[str, Rule] = {
+    "Q3_K_M": lambda p: Type.Q5_K if p.layer < p.layers // 16 else Type.Q4_K if p.more_bits else None,
+    "Q3_K_L": _always(Type.Q4_K),
+    "Q4_K_S": _always(None),
+    "Q4_K_M": lambda p: Type.Q6_K if p.layer < p.layers // 16 else Type.Q5_K if p.more_bits else None,
+}
 ALIASES = {"Q3_K": "Q3_K_M", "Q4_K": "Q4_K_M", "Q5_K": "Q5_K_M"}
 
 # For rows that are not whole super-blocks.
@@ -102,7 +108,9 @@ FALLBACKS = {
     Type.Q6_K: Type.Q8_0,
 }
 _WIDER_OUTPUT_WITH_8_EXPERTS = {"Q2_K", "Q3_K_S", "Q3_K_M", "IQ4_XS", "IQ4_NL", "Q4_K_S", "Q4_K_M"}
-_NEVER_QUANTIZED = re.compile(r"_norm\.weight|ffn_gate_inp|position_embd")
+_NEVER_QUANTIZED = re.compile(
+    r"_norm\.weight|ffn_gate_inp|position_embd|token_types|time_mix_(first|w[12]|decay_w[12]|lerp)"
+)
 _LAYER_TENSOR = re.compile(r"blk\.(\d+)\.(attn_v|attn_qkv|attn_k|attn_output|ffn_down)[._]")
 
 
@@ -147,8 +155,11 @@ def plan_types(model: Model, preset: Preset, imatrix: bool) -> Plan:
 
 
 def _wanted(model: Model, name: str, preset: Preset, imatrix: bool) -> Type:
+    falcon = model.architecture == "falcon"
     if name == output_name(model):
-        return Type.Q6_K if preset.base != Type.Q8_0 and fits(model.tensors[name], preset.base) else Type.Q8_0
+        return (
+            Type.Q8_0 if falcon or preset.base == Type.Q8_0 or not fits(model.tensors[name], preset.base) else Type.Q6_K
+        )
     if not (match := _LAYER_TENSOR.match(name)):
         return preset.base
 
@@ -161,12 +172,14 @@ def _wanted(model: Model, name: str, preset: Preset, imatrix: bool) -> Type:
             return Type.Q8_0
         case "attn_v" | "attn_qkv":
             type = preset.attn_v(place) or preset.base
-            is_70b = model.architecture == "llama" and place.layers == 80 and heads != kv_heads
+            is_70b = place.layers == 80 and model.architecture in ("qwen2", "llama" if heads != kv_heads else "")
             return Type.Q5_K if is_70b and type in (Type.Q3_K, Type.Q4_K) else type
+        case "attn_output" if falcon:
+            return Type.Q4_K if preset.name == "Q3_K_L" else preset.base
         case "attn_output" if eight_experts:
             return Type.Q5_K if preset.name in _WIDER_OUTPUT_WITH_8_EXPERTS else preset.base
         case "attn_output":
             return preset.attn_output or preset.base
         case "ffn_down":
-            return preset.ffn_down(place) or preset.base
+            return (_FALCON_DOWN.get(preset.name, preset.ffn_down) if falcon else preset.ffn_down)(place) or preset.base
     return preset.base

@@ -1,8 +1,8 @@
-"""What each architecture computes, the sizes that a file states, and the tensors that they imply."""
+"""What each architecture computes, and the sizes and settings that a file states for it."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Literal
 
 from ggufsmith.core.errors import InputError
 from ggufsmith.core.model import Model
@@ -10,19 +10,52 @@ from ggufsmith.core.model import Model
 
 @dataclass(frozen=True)
 class Architecture:
+    kind: Literal["decoder", "encoder", "rwkv"] = "decoder"
     layer_norm: bool = False  # else RMS norm
-    rope: bool = True  # else learned positions
-    gated: bool = True  # SwiGLU, else GELU
-    multipliers: bool = False  # Granite's four scales
+    rope: Literal["pairs", "halves"] | None = "pairs"  # without it, a transformer has learned positions
+    gate: Literal["separate", "fused"] | None = "separate"
+    gelu: bool = False  # else SiLU
+    biases: Literal["all", "qkv", None] = "qkv"  # those that llama.cpp would read
     needs_biases: bool = False
+    qk_norm: bool = False
+    post_norms: bool = False  # on each branch's result
+    parallel: bool = False  # both branches start from the same stream
+    output: Literal["tied", "separate", "either"] = "either"
+    renormalise: bool = True  # the chosen experts' shares
+    shared_expert: bool = False
+    multipliers: bool = False  # Granite's four scales
+    # Gemma: every nth layer sees past the sliding window, and at one depth queries scale by the width.
+    window_period: int = 0
+    wide_query_depth: int = 0
+    default_caps: tuple[float, float] | None = None  # on attention scores and on logits
+    local_rope_base: float | None = None  # of the windowed layers, if they have a rope of their own
 
 
 ARCHITECTURES = {
-    "gpt2": Architecture(layer_norm=True, rope=False, gated=False, needs_biases=True),
-    "granite": Architecture(multipliers=True),
-    "granitemoe": Architecture(multipliers=True),
-    "llama": Architecture(),
-}
+    "bert": Architecture("encoder", layer_norm=True, rope=None, gate=None, gelu=True, biases="all", output="tied"),
+    "chatglm": Architecture(gate="fused"),
+    "falcon": Architecture(layer_norm=True, rope="halves", gate=None, gelu=True, biases=None, parallel=True),
+    "gemma2": Architecture(
+        rope="halves", gelu=True, post_norms=True, output="tied",
+        window_period=2, wide_query_depth=46, default_caps=(50.0, 30.0),
+    ),
+    "gemma3": Architecture(
+        rope="halves", gelu=True, post_norms=True, qk_norm=True,
+        window_period=6, wide_query_depth=62, default_caps=(0.0, 0.0), local_rope_base=1e4,
+    ),
+    "glm4": Architecture(gate="fused", post_norms=True),
+    "gpt2": Architecture(layer_norm=True, rope=None, gate=None, gelu=True, biases="all", needs_biases=True),
+    "granite": Architecture(biases="all", multipliers=True),
+    "granitemoe": Architecture(biases="all", multipliers=True),
+    "internlm2": Architecture(output="separate"),
+    "llama": Architecture(biases="all"),
+    "phi3": Architecture(rope="halves", gate="fused"),
+    "qwen2": Architecture(rope="halves"),
+    "qwen2moe": Architecture(rope="halves", output="separate", renormalise=False, shared_expert=True),
+    "qwen3": Architecture(rope="halves", qk_norm=True),
+    "qwen3moe": Architecture(rope="halves", qk_norm=True),
+    "rwkv6": Architecture("rwkv", layer_norm=True, rope=None, output="separate"),
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -39,96 +72,71 @@ class Hyperparameters:
     n_expert_used: int
     context_length: int
     epsilon: float
+    window: int  # 0 for none
+    window_period: int
+    attention_cap: float  # 0 for none
+    logit_cap: float
     attention_scale: float
     embedding_scale: float
     residual_scale: float
     logit_scale: float  # divides
 
+    def is_windowed(self, layer: int) -> bool:
+        return bool(self.window) and (not self.window_period or (layer + 1) % self.window_period != 0)
+
+
+def size_of(model: Model, key: str, default: int | None = None) -> int:
+    if (value := model.get(key, int, default)) < 1:
+        raise InputError(f"{model.source}: the key {model.architecture}{key} is 0")
+    return value
+
+
+def architecture_of(model: Model) -> Architecture:
+    if (kind := ARCHITECTURES.get(model.architecture)) is None:
+        known = ", ".join(ARCHITECTURES)
+        raise InputError(f"{model.source}: cannot run the architecture {model.architecture!r}, only {known}")
+    return kind
+
 
 def read_hyperparameters(model: Model) -> Hyperparameters:
-    """Also checks every tensor against them, so that no kernel sees a wrong shape."""
-    if (architecture := ARCHITECTURES.get(model.architecture)) is None:
-        raise InputError(
-            f"{model.source}: cannot run the architecture {model.architecture!r}, only {', '.join(ARCHITECTURES)}"
-        )
-
-    def size(key: str, default: int | None = None) -> int:
-        if (value := model.get(key, int, default)) < 1:
-            raise InputError(f"{model.source}: the key {model.architecture}{key} is 0")
-        return value
+    kind = architecture_of(model)
 
     def multiplier(key: str, default: float) -> float:
-        return (architecture.multipliers and model.get(key, float, 0.0)) or default
+        return (kind.multipliers and model.get(key, float, 0.0)) or default
 
-    n_embd, n_head = size(".embedding_length"), size(".attention.head_count")
-    head_size, n_expert = size(".attention.key_length", n_embd // n_head), model.get(".expert_count", int, 0)
-    norm = "layer_norm" if architecture.layer_norm else "layer_norm_rms"
+    n_embd, n_layer = size_of(model, ".embedding_length"), size_of(model, ".block_count")
+    if kind.kind == "rwkv":
+        head_size = size_of(model, ".wkv.head_size")
+        n_head = n_head_kv = max(1, n_embd // head_size)
+    else:
+        n_head = size_of(model, ".attention.head_count")
+        n_head_kv = size_of(model, ".attention.head_count_kv", n_head)
+        head_size = size_of(model, ".attention.key_length", n_embd // n_head)
+    n_expert, gemma = model.get(".expert_count", int, 0), bool(kind.window_period)
+    attention_cap, logit_cap = kind.default_caps or (0.0, 0.0)
+    query_size = n_embd // n_head if n_layer == kind.wide_query_depth else head_size
     hp = Hyperparameters(
-        architecture=architecture,
+        architecture=kind,
         n_vocab=len(model.get("tokenizer.ggml.tokens", list)),
-        n_layer=size(".block_count"),
+        n_layer=n_layer,
         n_embd=n_embd,
-        n_ff=size(".feed_forward_length"),
+        n_ff=size_of(model, ".feed_forward_length"),
         n_head=n_head,
-        n_head_kv=size(".attention.head_count_kv", n_head),
+        n_head_kv=n_head_kv,
         head_size=head_size,
         n_expert=n_expert,
-        n_expert_used=size(".expert_used_count") if n_expert else 0,
-        context_length=size(".context_length"),
-        epsilon=model.get(f".attention.{norm}_epsilon", float),
-        attention_scale=multiplier(".attention.scale", 1 / math.sqrt(head_size)),
-        embedding_scale=multiplier(".embedding_scale", 1.0),
+        n_expert_used=size_of(model, ".expert_used_count") if n_expert else 0,
+        context_length=size_of(model, ".context_length"),
+        epsilon=model.get(f".attention.layer_norm{'' if kind.layer_norm else '_rms'}_epsilon", float),
+        window=model.get(".attention.sliding_window", int, 4096 if attention_cap else 0) if gemma else 0,
+        window_period=model.get(".attention.sliding_window_pattern", int, kind.window_period) if gemma else 0,
+        attention_cap=attention_cap and model.get(".attn_logit_softcapping", float, attention_cap),
+        logit_cap=model.get(".final_logit_softcapping", float, logit_cap) if gemma else 0.0,
+        attention_scale=multiplier(".attention.scale", 1 / math.sqrt(max(1, query_size))),
+        embedding_scale=multiplier(".embedding_scale", math.sqrt(n_embd) if gemma else 1.0),
         residual_scale=multiplier(".residual_scale", 1.0),
         logit_scale=multiplier(".logit_scale", 1.0),
     )
-    if hp.n_head % hp.n_head_kv or hp.n_expert_used > hp.n_expert or (architecture.rope and head_size % 2):
+    if n_head % n_head_kv or hp.n_expert_used > n_expert or (kind.rope and head_size % 2):
         raise InputError(f"{model.source}: its counts of heads or experts do not fit together")
-    _check_tensors(model, hp)
     return hp
-
-
-def _check_tensors(model: Model, hp: Hyperparameters) -> None:
-    unseen = dict(model.tensors)
-    for name, shape, required in _expected_tensors(model, hp):
-        tensor = unseen.pop(name, None)
-        if tensor is None and required:
-            raise InputError(f"{model.source}: the tensor {name} is missing")
-        if tensor is not None and tensor.shape != shape:
-            raise InputError(f"{model.source}: the tensor {name} has the shape {tensor.shape}, not {shape}")
-    if unseen:
-        raise InputError(f"{model.source}: cannot run {model.architecture} with the tensor {next(iter(unseen))}")
-
-
-def _expected_tensors(model: Model, hp: Hyperparameters) -> Iterator[tuple[str, tuple[int, ...], bool]]:
-    """Name, shape, and whether the tensor is required."""
-    kind, width = hp.architecture, hp.n_embd
-    q, kv = hp.n_head * hp.head_size, hp.n_head_kv * hp.head_size
-
-    def module(name: str, *shape: int) -> Iterator[tuple[str, tuple[int, ...], bool]]:
-        yield f"{name}.weight", shape, True
-        if len(shape) == 2 or kind.layer_norm:
-            yield f"{name}.bias", shape[:1], kind.needs_biases
-
-    yield "token_embd.weight", (hp.n_vocab, width), True
-    yield "output.weight", (hp.n_vocab, width), False
-    yield from module("output_norm", width)
-    if kind.rope:
-        yield "rope_freqs.weight", (model.get(".rope.dimension_count", int, hp.head_size) // 2,), False
-    else:
-        yield "position_embd.weight", (hp.context_length, width), True
-
-    for layer in range(hp.n_layer):
-        block = f"blk.{layer}."
-        yield from module(block + "attn_norm", width)
-        yield from module(block + "ffn_norm", width)
-        fused = block + "attn_qkv.weight" in model.tensors
-        for name, rows in ({"qkv": q + 2 * kv} if fused else {"q": q, "k": kv, "v": kv}).items():
-            yield from module(f"{block}attn_{name}", rows, width)
-        yield from module(block + "attn_output", width, q)
-
-        suffix, experts = ("_exps", (hp.n_expert,)) if hp.n_expert else ("", ())
-        if experts:
-            yield block + "ffn_gate_inp.weight", (hp.n_expert, width), True
-        for name in ("gate", "up") if kind.gated else ("up",):
-            yield from module(f"{block}ffn_{name}{suffix}", *experts, hp.n_ff, width)
-        yield from module(f"{block}ffn_down{suffix}", *experts, width, hp.n_ff)

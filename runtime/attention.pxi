@@ -1,4 +1,4 @@
-# Causal attention for one KV head of one sequence, TOKENS queries at a time.
+# Attention for one KV head of one sequence, TOKENS queries at a time.
 
 
 cdef void pack_keys(const float* k, Py_ssize_t stride, Py_ssize_t n, int size, vi* panels) noexcept nogil:
@@ -28,11 +28,25 @@ cdef void pack_values(const float* v, Py_ssize_t stride, Py_ssize_t n, int size,
             )
 
 
-cdef inline float soften(float* scores, Py_ssize_t visible, Py_ssize_t padded) noexcept nogil:
-    """Scores to unnormalised weights, zero past `visible`. Returns their sum."""
+cdef inline vf capped(vf x, float cap) noexcept nogil:
+    """cap * tanh(x / cap)"""
+    cdef vf t = x * splat(1 / cap), t2 = t * t
+    cdef vf near = t * multiply_add(t2, multiply_add(t2, splat(2.0 / 15), splat(-1.0 / 3)), splat(1))
+    return splat(cap) * if_less(t2, splat(0.01), near, splat(1) - splat(2) / (exponential(t + t) + splat(1)))
+
+
+cdef inline float soften(
+    float* scores, Py_ssize_t hidden, Py_ssize_t visible, Py_ssize_t padded, float cap
+) noexcept nogil:
+    """Scores to unnormalised weights, zero before `hidden` and from `visible` on. Returns their sum."""
     cdef vf* vectors = <vf*>scores
     cdef vf total = splat(0), peak, shifted
     cdef Py_ssize_t i
+    if cap:
+        for i in range(padded // LANES):
+            vectors[i] = capped(vectors[i], cap)
+    for i in range(hidden):
+        scores[i] = LEAST
     for i in range(visible, padded):
         scores[i] = LEAST
     peak = splat(greatest_of(scores, padded))
@@ -44,11 +58,14 @@ cdef inline float soften(float* scores, Py_ssize_t visible, Py_ssize_t padded) n
 
 
 def attend(
-    const float[:, :, ::1] q, const float[:, :, ::1] k, const float[:, :, ::1] v, int kv_head, float scale,
+    const float[:, :, ::1] q, const float[:, :, ::1] k, const float[:, :, ::1] v, int kv_head, how,
     float[:, :, ::1] out,
 ):
     """Arrays are (positions, heads, head size)."""
-    cdef Py_ssize_t n = q.shape[0], stride = round_up(n, PANEL) + 16, first, seen, panel, t, step
+    cdef Py_ssize_t n = q.shape[0], stride = round_up(n, PANEL) + 16, first, start, seen, panel, t, step, at
+    cdef Py_ssize_t window = how.window
+    cdef float scale = how.scale, cap = how.cap
+    cdef bint causal = how.causal
     cdef int size = q.shape[2], wide = round_up(size, PANEL), group = q.shape[1] // k.shape[1], head, i
     cdef Scratch scratch = Scratch(stride * (2 * wide + TOKENS) + 2 * TOKENS * wide)
     cdef float* keys = scratch.words
@@ -62,22 +79,28 @@ def attend(
         pack_values(&v[0, kv_head, 0], v.shape[1] * size, n, size, <vf*>values)
         for step in range(round_up(n, TOKENS) // TOKENS * group):
             first, head = step // group * TOKENS, kv_head * group + step % group
-            seen = min(first + TOKENS, n)
+            start = max(first + 1 - window, 0) // PANEL * PANEL  # the keys that this tile of queries sees
+            seen = (min(first + TOKENS, n) if causal else n) - start
             for t in range(TOKENS):
                 memset(scores + t * stride, 0, 4 * round_up(seen, PANEL))
                 for i in range(size):
                     queries[t * wide + i] = scale * q[min(first + t, n - 1), head, i]
             for panel in range(round_up(seen, PANEL) // PANEL):
                 float_tile(
-                    keys + panel * PANEL * size, queries, wide, size, <vf*>(scores + panel * PANEL), stride // LANES
+                    keys + (start + panel * PANEL) * size, queries, wide, size,
+                    <vf*>(scores + panel * PANEL), stride // LANES,
                 )
             for t in range(TOKENS):
-                shares[t] = 1 / soften(scores + t * stride, min(first + t + 1, n), round_up(seen, LANES))
+                at = min(first + t + 1, n) - start
+                shares[t] = 1 / soften(
+                    scores + t * stride, at - window, at if causal else seen, round_up(seen, LANES), cap
+                )
             memset(mixed, 0, 4 * TOKENS * wide)
             for panel in range(wide // PANEL):
                 float_tile(
-                    values + panel * PANEL * n, scores, stride, seen, <vf*>(mixed + panel * PANEL), wide // LANES
+                    values + (panel * n + start) * PANEL, scores, stride, seen,
+                    <vf*>(mixed + panel * PANEL), wide // LANES,
                 )
-            for t in range(seen - first):
+            for t in range(min(TOKENS, n - first)):
                 for i in range(size):
                     out[first + t, head, i] = shares[t] * mixed[t * wide + i]

@@ -18,9 +18,18 @@ from ggufsmith.core.threads import parallel_map, slices
 from ggufsmith.quant.presets import output_name
 from ggufsmith.quant.tensors import floats_of
 from ggufsmith.runtime import ops
-from ggufsmith.runtime.decoder import Decoder, Site
-from ggufsmith.runtime.forward import Matrices, batches_of, drive, load_layer, output_head, products, run_layer
+from ggufsmith.runtime.forward import (
+    Matrices,
+    batches_of,
+    drive,
+    load_layer,
+    network_for,
+    output_head,
+    products,
+    run_layer,
+)
 from ggufsmith.runtime.matrix import TOKEN_BLOCK, Matrix
+from ggufsmith.runtime.network import Network, Site
 from ggufsmith.runtime.tape import Tape
 
 
@@ -50,8 +59,10 @@ def walk_back(model: Model, chunks: Ints, visit: Callable[[list[Trace]], None]) 
     Returns the summed squared gradient at the embedding. The residual stream before each layer
     waits in a temporary file.
     """
-    decoder = Decoder(model, chunks.shape[1])
-    x, layers = decoder.embed(chunks), range(decoder.hp.n_layer)
+    network = network_for(model, chunks.shape[1])
+    if network.hp.architecture.kind != "decoder":
+        return _walk_forward(network, chunks, visit)
+    x, layers = network.embed(chunks), range(network.hp.n_layer)
     with (
         blame(tempfile.gettempdir(), OSError),
         tempfile.TemporaryFile() as stored,
@@ -59,33 +70,53 @@ def walk_back(model: Model, chunks: Ints, visit: Callable[[list[Trace]], None]) 
     ):
         for layer in layers:
             stored.write(x.data)
-            run_layer(decoder, x, layer, advance, exact=False)
+            run_layer(network, x, layer, advance, exact=False)
         gradient = np.empty_like(x)
-        visit(_head_back(decoder, x, gradient))
+        visit(_head_back(network, x, gradient))
         for layer in reversed(layers):
             stored.seek(layer * x.nbytes)
             stored.readinto(x.data)
             matrices = load_layer(model, layer, exact=False)
             backward = parallel_map(lambda key: _transposed(model.tensors[key[0]].matrix(key[1])), matrices)
-            take_back = partial(_layer_back, decoder, layer, matrices, dict(zip(matrices, backward, strict=True)))
-            found = parallel_map(take_back, zip(batches_of(decoder, x), batches_of(decoder, gradient), strict=True))
+            take_back = partial(_layer_back, network, layer, matrices, dict(zip(matrices, backward, strict=True)))
+            found = parallel_map(take_back, zip(batches_of(network, x), batches_of(network, gradient), strict=True))
             parallel_map(visit, map(list, zip(*found, strict=True)))
             advance(3 * len(chunks))
-    return float(np.einsum("ij,ij->", gradient, gradient, dtype=float)) * decoder.hp.embedding_scale**2
+    return float(np.einsum("ij,ij->", gradient, gradient, dtype=float)) * network.hp.embedding_scale**2
 
 
-def _head_back(decoder: Decoder, x: Floats, gradient: Floats) -> list[Trace]:
+def _walk_forward(network: Network, chunks: Ints, visit: Callable[[list[Trace]], None]) -> float:
+    """For networks that the tape cannot follow: every output counts by its relative error."""
+    x = network.embed(chunks)
+    at_embedding = x.size / float(np.einsum("ij,ij->", x, x, dtype=float) / len(x))
+
+    def respond(matrices: Matrices, site: Site) -> list[Floats]:
+        outputs = products(site, matrices)
+        rows = [np.full(y.shape[1], len(y) ** 2 / max(np.einsum("ij,ij->", y, y), 1e-20), np.float32) for y in outputs]
+        visit([Trace(site, np.ones(len(x), np.float32), rows)])
+        return outputs
+
+    with progress("study", network.hp.n_layer) as advance:
+        for layer in range(network.hp.n_layer):
+            drive(network.layer(x, layer, []), partial(respond, load_layer(network.model, layer, exact=False)))
+            advance(1)
+    if "output.weight" in network.model.tensors:
+        visit(_head_back(network, x, np.empty_like(x)))
+    return at_embedding
+
+
+def _head_back(network: Network, x: Floats, gradient: Floats) -> list[Trace]:
     """Fills in the gradient at the end of the residual stream."""
-    head, back = output_head(decoder, exact=False), _transposed(decoder.model.tensors[output_name(decoder.model)])
+    head, back = output_head(network, exact=False), _transposed(network.model.tensors[output_name(network.model)])
     draws = np.random.default_rng(0).random(len(x))
 
     def work(rows: slice) -> Trace:
         tape, part = Tape(), x[rows]
-        site = decoder.using(tape).output_site(part)
+        site = network.using(tape).output_site(part)
         g = np.exp(np.maximum(ops.log_softmax(head(site.inputs)), -40))
         for probabilities, draw in zip(g, draws[rows], strict=True):
             probabilities[min(int(np.searchsorted(probabilities.cumsum(dtype=float), draw)), g.shape[1] - 1)] -= 1
-        g /= decoder.hp.logit_scale
+        g /= network.hp.logit_scale
         tape.give(site.inputs, back(g))
         tape.rewind()
         gradient[rows] = tape.take(part)
@@ -95,7 +126,7 @@ def _head_back(decoder: Decoder, x: Floats, gradient: Floats) -> list[Trace]:
 
 
 def _layer_back(
-    decoder: Decoder, layer: int, matrices: Matrices, backward: Matrices, batch: tuple[Floats, Floats]
+    network: Network, layer: int, matrices: Matrices, backward: Matrices, batch: tuple[Floats, Floats]
 ) -> list[Trace]:
     """Replaces the batch's gradient after the layer with the one before it."""
     (x, gradient), tape, found = batch, Tape(), []
@@ -112,7 +143,7 @@ def _layer_back(
             tape.record(partial(back, site, outputs))
         return outputs
 
-    drive(decoder.using(tape).layer(x, layer, []), respond)
+    drive(network.using(tape).layer(x, layer, []), respond)
     tape.give(x, gradient)
     tape.rewind()
     return found

@@ -8,13 +8,16 @@ import numpy as np
 from ggufsmith.core.errors import InputError
 from ggufsmith.core.files import read_text
 from ggufsmith.core.model import Ints
-from ggufsmith.runtime.tokenizer import Tokenizer
+from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
 
 SHORTEST = 4  # a shorter chunk has no position to score
 
 
-def read_chunks(tokenizer: Tokenizer, path: Path, length: int, count: int | None) -> Ints:
-    """(chunks, length) token ids: at most `count` chunks, and only as much is tokenized as they need."""
+def read_chunks(tokenizer: Tokenizer, path: Path, length: int, count: int | None, framed: bool) -> Ints:
+    """(chunks, length) token ids: at most `count` chunks, and only as much is tokenized as they need.
+
+    Each starts as a text would, and if `framed` also ends as one would.
+    """
     if length < SHORTEST:
         raise InputError(f"the context length must be at least {SHORTEST}, not {length}")
     if count is not None and count < 1:
@@ -25,4 +28,6 @@ def read_chunks(tokenizer: Tokenizer, path: Path, length: int, count: int | None
         raise InputError(f"{path}: the text is too short: {len(ids)} tokens, and one chunk takes {length}")
     chunks = ids[: len(ids) // length * length].reshape(-1, length)[:count]
     chunks[:, : len(tokenizer.prefix)] = tokenizer.prefix
+    if framed:
+        chunks[:, length - len(tokenizer.suffix) :] = tokenizer.suffix
     return chunks

@@ -1,4 +1,4 @@
-"""Drives the decoder: many chunks through one layer at a time, so each weight is read once a pass."""
+"""Drives the network: many chunks through one layer at a time, so each weight is read once a pass."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,8 +9,12 @@ from ggufsmith.core.model import Floats, Ints, Model
 from ggufsmith.core.progress import Advance
 from ggufsmith.core.threads import parallel_map, slices, thread_count
 from ggufsmith.quant.presets import output_name
-from ggufsmith.runtime.decoder import Decoder, Site, Steps
+from ggufsmith.runtime.architecture import read_hyperparameters
 from ggufsmith.runtime.matrix import Matrix
+from ggufsmith.runtime.network import Network, Site, Steps
+from ggufsmith.runtime.rwkv import Rwkv
+from ggufsmith.runtime.shapes import check_tensors
+from ggufsmith.runtime.transformer import Transformer
 
 PASS_TOKENS = 16384  # enough that reading and packing the weights costs little
 _TOKENS_PER_WEIGHT = 512  # what a batch should bring to each matrix, an expert's included
@@ -19,20 +23,26 @@ Matrices = dict[tuple[str, int], Matrix]  # by name and expert
 Observer = Callable[[int, Site], None]  # called, from any thread, with the batch's index in its pass
 
 
-def batch_size(decoder: Decoder) -> int:
+def network_for(model: Model, length: int) -> Network:
+    hp = read_hyperparameters(model)
+    check_tensors(model, hp)
+    return (Rwkv if hp.architecture.kind == "rwkv" else Transformer)(model, hp, length)
+
+
+def batch_size(network: Network) -> int:
     """Chunks in a batch. It does not depend on the thread count, so neither do any sums."""
-    sparsity = decoder.hp.n_expert // decoder.hp.n_expert_used if decoder.hp.n_expert else 1
-    return max(1, _TOKENS_PER_WEIGHT * sparsity // decoder.length)
+    sparsity = network.hp.n_expert // network.hp.n_expert_used if network.hp.n_expert else 1
+    return max(1, _TOKENS_PER_WEIGHT * sparsity // network.length)
 
 
-def passes(decoder: Decoder, chunks: Ints) -> list[Ints]:
-    size = batch_size(decoder)
-    batches = max(PASS_TOKENS // (size * decoder.length), thread_count())
+def passes(network: Network, chunks: Ints) -> list[Ints]:
+    size = batch_size(network)
+    batches = max(PASS_TOKENS // (size * network.length), thread_count())
     return [chunks[part] for part in slices(len(chunks), size * batches)]
 
 
-def batches_of(decoder: Decoder, x: Floats) -> list[Floats]:
-    return [x[rows] for rows in slices(len(x), batch_size(decoder) * decoder.length)]
+def batches_of(network: Network, x: Floats) -> list[Floats]:
+    return [x[rows] for rows in slices(len(x), batch_size(network) * network.length)]
 
 
 def load_layer(model: Model, index: int, exact: bool = True) -> Matrices:
@@ -58,10 +68,10 @@ def drive(steps: Steps[None], respond: Callable[[Site], list[Floats]]) -> None:
 
 
 def run_layer(
-    decoder: Decoder, x: Floats, layer: int, advance: Advance, observe: Observer | None = None, exact: bool = True
+    network: Network, x: Floats, layer: int, advance: Advance, observe: Observer | None = None, exact: bool = True
 ) -> None:
     """Updates x in place, and advances by one for each chunk."""
-    matrices, batches = load_layer(decoder.model, layer, exact), batches_of(decoder, x)
+    matrices, batches = load_layer(network.model, layer, exact), batches_of(network, x)
 
     def run(batch: int) -> None:
         def respond(site: Site) -> list[Floats]:
@@ -69,29 +79,37 @@ def run_layer(
                 observe(batch, site)
             return products(site, matrices)
 
-        drive(decoder.layer(batches[batch], layer, []), respond)
-        advance(len(batches[batch]) // decoder.length)
+        drive(network.layer(batches[batch], layer, []), respond)
+        advance(len(batches[batch]) // network.length)
 
     parallel_map(run, range(len(batches)))
 
 
 def final_states(
-    decoder: Decoder, chunks: Ints, advance: Advance, observe: Observer | None = None, exact: bool = True
+    network: Network, chunks: Ints, advance: Advance, observe: Observer | None = None, exact: bool = True
 ) -> Floats:
     """(chunks, length, width): what the output matrix multiplies."""
-    x = decoder.embed(chunks)
-    for layer in range(decoder.hp.n_layer):
-        run_layer(decoder, x, layer, advance, observe, exact)
-    return decoder.output_site(x).inputs.reshape(*chunks.shape, -1)
+    x = network.embed(chunks)
+    for layer in range(network.hp.n_layer):
+        run_layer(network, x, layer, advance, observe, exact)
+    return network.output_site(x).inputs.reshape(*chunks.shape, -1)
 
 
-def output_head(decoder: Decoder, exact: bool = True) -> Callable[[Floats], Floats]:
+def output_head(network: Network, exact: bool = True) -> Callable[[Floats], Floats]:
     """The function from final states to logits."""
-    matrix = Matrix.pack(decoder.model.tensors[output_name(decoder.model)], exact)
-    return lambda states: matrix(states / np.float32(decoder.hp.logit_scale))
+    matrix = Matrix.pack(network.model.tensors[output_name(network.model)], exact)
+
+    def head(states: Floats) -> Floats:
+        logits = matrix(states / np.float32(network.hp.logit_scale * (network.hp.logit_cap or 1)))
+        if network.hp.logit_cap:
+            np.tanh(logits, out=logits)
+            logits *= network.hp.logit_cap
+        return logits
+
+    return head
 
 
 def logits_of(model: Model, tokens: Ints) -> Floats:
     """(tokens, vocabulary) for one sequence."""
-    decoder = Decoder(model, len(tokens))
-    return output_head(decoder)(final_states(decoder, tokens[None], lambda amount: None)[0])
+    network = network_for(model, len(tokens))
+    return output_head(network)(final_states(network, tokens[None], lambda amount: None)[0])

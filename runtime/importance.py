@@ -10,8 +10,8 @@ from ggufsmith.core.model import Floats, Ints, Model
 from ggufsmith.core.progress import progress
 from ggufsmith.quant.imatrix import Entry, Imatrix
 from ggufsmith.quant.presets import output_name
-from ggufsmith.runtime.decoder import Decoder, Site
-from ggufsmith.runtime.forward import final_states, passes
+from ggufsmith.runtime.forward import final_states, network_for, passes
+from ggufsmith.runtime.network import Site
 
 Key = tuple[tuple[str, ...], int]  # a site's names and expert
 
@@ -39,11 +39,11 @@ class _Sums:
 
 def collect_imatrix(model: Model, chunks: Ints, dataset: str) -> Imatrix:
     """Covers every layer's matrices and the one that gives the logits, at every position."""
-    decoder, sums = Decoder(model, chunks.shape[1]), _Sums()
-    with progress("calibrate", len(chunks) * decoder.hp.n_layer) as advance:
-        for part in passes(decoder, chunks):
-            states = final_states(decoder, part, advance, sums.observe, exact=False)
-            for index, chunk in enumerate(states):
+    network, sums = network_for(model, chunks.shape[1]), _Sums()
+    with progress("calibrate", len(chunks) * network.hp.n_layer) as advance:
+        for part in passes(network, chunks):
+            states = final_states(network, part, advance, sums.observe, exact=False)
+            for index, chunk in enumerate(states if network.hp.architecture.kind != "encoder" else []):
                 sums.add(index, ((output_name(model),), 0), chunk)
             sums.settle()
 

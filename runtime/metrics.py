@@ -10,9 +10,9 @@ from ggufsmith.core.model import Ints, Model
 from ggufsmith.core.progress import Advance, progress
 from ggufsmith.core.threads import parallel_map, slices
 from ggufsmith.runtime import ops
-from ggufsmith.runtime.decoder import Decoder
-from ggufsmith.runtime.forward import final_states, output_head, passes
+from ggufsmith.runtime.forward import final_states, network_for, output_head, passes
 from ggufsmith.runtime.matrix import TOKEN_BLOCK
+from ggufsmith.runtime.network import Network
 
 _KLD_FLOOR = -16.0  # base log-probabilities below this are left out
 
@@ -41,21 +41,21 @@ class Evaluation:
 
 def measure(models: Sequence[Model], chunks: Ints) -> list[Evaluation]:
     """Score each model, and compare the others with the first, which runs only once."""
-    decoders = [Decoder(model, chunks.shape[1]) for model in models]
-    with progress("evaluate", len(chunks) * sum(d.hp.n_layer + 1 for d in decoders)) as advance:
-        parts = [_score_pass(decoders, part, advance) for part in passes(decoders[0], chunks)]
+    networks = [network_for(model, chunks.shape[1]) for model in models]
+    with progress("evaluate", len(chunks) * sum(d.hp.n_layer + 1 for d in networks)) as advance:
+        parts = [_score_pass(networks, part, advance) for part in passes(networks[0], chunks)]
     scores = np.concatenate(parts, axis=2)
     base = _summarise(scores[0], None)
     return [base, *(_summarise(model_scores, base) for model_scores in scores[1:])]
 
 
-def _score_pass(decoders: list[Decoder], chunks: Ints, advance: Advance) -> NDArray[np.float64]:
+def _score_pass(networks: list[Network], chunks: Ints, advance: Advance) -> NDArray[np.float64]:
     """(models, 3, tokens): negative log-likelihood, divergence and agreement, in each chunk's second half."""
     half = chunks.shape[1] // 2
     targets = chunks[:, half + 1 :].ravel()
-    states = [final_states(d, chunks, advance)[:, half:-1].reshape(len(targets), -1) for d in decoders]
-    heads = [output_head(decoder) for decoder in decoders]
-    scores = np.empty((len(decoders), 3, len(targets)))
+    states = [final_states(d, chunks, advance)[:, half:-1].reshape(len(targets), -1) for d in networks]
+    heads = [output_head(network) for network in networks]
+    scores = np.empty((len(networks), 3, len(targets)))
 
     def score(rows: slice) -> None:
         base = None
@@ -67,7 +67,7 @@ def _score_pass(decoders: list[Decoder], chunks: Ints, advance: Advance) -> NDAr
             else:
                 divergence[:] = ops.divergence(base, log_probs, _KLD_FLOOR)
                 agrees[:] = log_probs.argmax(axis=1) == favourites
-        advance(len(decoders) * len(chunks) * (rows.stop - rows.start) / len(targets))
+        advance(len(networks) * len(chunks) * (rows.stop - rows.start) / len(targets))
 
     parallel_map(score, slices(len(targets), TOKEN_BLOCK))
     return scores

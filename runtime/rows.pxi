@@ -29,21 +29,43 @@ def normalise(const float[:, ::1] x, const float[::1] weight, float epsilon, bin
                 out[t, i] = (x[t, i] - mean) * scale * weight[i]
 
 
-def activate(float[::1] x, const float[::1] gate):
-    """x *= silu(gate), in place. Without a gate, x = gelu(x) in its tanh form."""
+def activate(float[::1] x, const float[::1] gate, bint gelu):
+    """x *= f(gate) in place, or x = f(x) without a gate. f is SiLU, or GELU in its tanh form."""
     cdef Py_ssize_t n = x.shape[0], k, i
     cdef bint gated = gate is not None
     cdef vf value, slope
     with nogil:
         for k in range(round_up(n, LANES) // LANES):
             i = k * LANES
-            value = load_some(&x[i], n - i, 0)
+            value = slope = load_some(&x[i], n - i, 0)
             if gated:
                 slope = load_some(&gate[i], n - i, 0)
                 value = value * slope
-            else:  # (1 + tanh(u)) / 2 is the sigmoid of 2u
-                slope = value * multiply_add(value * value, splat(0.07135481627260025), splat(1.5957691216057308))
+            if gelu:  # (1 + tanh(u)) / 2 is the sigmoid of 2u
+                slope = slope * multiply_add(slope * slope, splat(0.07135481627260025), splat(1.5957691216057308))
             store_some(&x[i], n - i, value / (splat(1) + exponential(-slope)))
+
+
+cdef inline void turn(float* x, const float* cos, const float* sin, int pairs, int step, int gap) noexcept nogil:
+    cdef int j
+    cdef float first, second
+    for j in range(pairs):
+        first, second = x[j * step], x[j * step + gap]
+        x[j * step], x[j * step + gap] = first * cos[j] - second * sin[j], first * sin[j] + second * cos[j]
+
+
+def rotate(float[:, :, ::1] x, const float[:, ::1] cos, const float[:, ::1] sin, bint halves):
+    """x is (tokens, heads, head size), and the angles are (positions in a sequence, pairs)."""
+    cdef Py_ssize_t t, head, at
+    cdef int pairs = cos.shape[1]
+    with nogil:
+        for t in range(x.shape[0]):
+            at = t % cos.shape[0]
+            for head in range(x.shape[1]):
+                if halves:
+                    turn(&x[t, head, 0], &cos[at, 0], &sin[at, 0], pairs, 1, pairs)
+                else:
+                    turn(&x[t, head, 0], &cos[at, 0], &sin[at, 0], pairs, 2, 1)
 
 
 def add_rows(float[:, ::1] x, const int64_t[::1] rows, const float[::1] gains, const float[:, ::1] y):

@@ -5,13 +5,14 @@ likewise one buffer that each step back rewrites.
 """
 
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ggufsmith.core.model import Floats, Ints
 from ggufsmith.core.threads import slices
 from ggufsmith.runtime import ops
+from ggufsmith.runtime.ops import Attention, Rope
 
 _QUERIES = 128  # taken back together, so that masked scores are mostly skipped
 
@@ -38,48 +39,50 @@ class Tape:
             self._steps.pop()()
 
     def normalise(self, x: Floats, weight: Floats, epsilon: float, centre: bool) -> Floats:
-        out, seen = ops.normalise(x, weight, epsilon, centre), x - x.mean(axis=1, keepdims=True) * centre
+        out, seen = ops.normalise(x, weight, epsilon, centre), x.reshape(-1, len(weight))
+        seen = seen - seen.mean(axis=1, keepdims=True) * centre
 
         def back() -> None:
-            g, power = self.take(out) * weight, _dots(seen, seen) / x.shape[1] + epsilon
-            g -= seen * (_dots(g, seen) / (x.shape[1] * power)) + g.mean(axis=1, keepdims=True) * centre
-            self.give(x, g / np.sqrt(power))
+            g, power = self.take(out).reshape(seen.shape) * weight, _dots(seen, seen) / len(weight) + epsilon
+            g -= seen * (_dots(g, seen) / (len(weight) * power)) + g.mean(axis=1, keepdims=True) * centre
+            self.give(x, (g / np.sqrt(power)).reshape(x.shape))
 
         self.record(back)
         return out
 
-    def activate(self, x: Floats, gate: Floats | None = None) -> Floats:
+    def activate(self, x: Floats, gate: Floats | None, gelu: bool) -> Floats:
         """Slopes are central differences, so each activation is written only in its kernel."""
         seen = x.copy()
 
         def back() -> None:
             g, step = self.take(x), np.float32(0.01)
+            at = seen if gate is None else gate
+            slope = (ops.activate(at + step, None, gelu) - ops.activate(at - step, None, gelu)) / (step + step)
             if gate is None:
-                self.give(x, g * (ops.activate(seen + step) - ops.activate(seen - step)) / (2 * step))
-                return
-            scaled = g * seen / (2 * step)
-            self.give(gate, ops.activate(scaled.copy(), gate + step) - ops.activate(scaled, gate - step))
-            self.give(x, ops.activate(g, gate))
+                self.give(x, g * slope)
+            else:
+                self.give(gate, g * seen * slope)
+                self.give(x, ops.activate(g, gate, gelu))
 
         self.record(back)
-        return ops.activate(x, gate)
+        return ops.activate(x, gate, gelu)
 
-    def rotate(self, x: Floats, turns: NDArray[np.complex64], head_size: int) -> None:
-        ops.rotate(x, turns, head_size)
-        self.record(lambda: ops.rotate(self._gradients[id(x)], turns.conj(), head_size))
+    def rotate(self, x: Floats, rope: Rope) -> None:
+        ops.rotate(x, rope)
+        self.record(lambda: ops.rotate(self._gradients[id(x)], replace(rope, sin=-rope.sin)))
 
-    def attend(self, q: Floats, k: Floats, v: Floats, length: int, head_size: int, scale: float) -> Floats:
-        out = ops.attend(q, k, v, length, head_size, scale)
+    def attend(self, q: Floats, k: Floats, v: Floats, how: Attention) -> Floats:
+        out = ops.attend(q, k, v, how)
 
         def back() -> None:
             results = [np.zeros_like(a) for a in (q, k, v)]
             heads = [
-                a.reshape(-1, length, a.shape[1] // head_size, head_size)
+                a.reshape(len(a) // how.length, how.length, -1, how.head_size)
                 for a in (q, k, v, out, self.take(out), *results)
             ]
             count = heads[0].shape[2]
             for sequence, head in np.ndindex(len(heads[0]), count):
-                _attend_back(scale, *(a[sequence, :, head * a.shape[2] // count] for a in heads))
+                _attend_back(how, *(a[sequence, :, head * a.shape[2] // count] for a in heads))
             for a, result in zip((q, k, v), results, strict=True):
                 self.give(a, result)
 
@@ -113,16 +116,19 @@ def _dots(a: Floats, b: Floats) -> Floats:
 
 
 def _attend_back(
-    scale: float, q: Floats, k: Floats, v: Floats, out: Floats, g: Floats, dq: Floats, dk: Floats, dv: Floats
+    how: Attention, q: Floats, k: Floats, v: Floats, out: Floats, g: Floats, dq: Floats, dk: Floats, dv: Floats
 ) -> None:
-    """One head: each array is (positions, head size)."""
-    future = np.triu(np.full((_QUERIES, _QUERIES), -1e30, np.float32), 1)
+    """One head of causal attention: each array is (positions, head size)."""
     for rows in slices(len(q), _QUERIES):
-        seen, count = slice(0, rows.stop), rows.stop - rows.start
-        scores = (q[rows] * scale) @ k[seen].T
-        scores[:, rows] += future[:count, :count]
+        seen = slice(max(0, rows.start + 1 - how.window), rows.stop)
+        scores, slopes = (q[rows] * how.scale) @ k[seen].T, np.float32(how.scale)
+        if how.cap:
+            scores = np.tanh(scores / how.cap) * how.cap
+            slopes = slopes * (1 - (scores / how.cap) ** 2)
+        back = np.arange(rows.start, rows.stop)[:, None] - np.arange(seen.start, seen.stop)
+        scores[(back < 0) | (back >= how.window)] = -1e30
         weights = np.exp(np.maximum(ops.log_softmax(scores), -40, out=scores), out=scores)  # no denormals
         dv[seen] += weights.T @ g[rows]
-        weights *= g[rows] @ v[seen].T - _dots(g[rows], out[rows])
-        dq[rows] += scale * (weights @ k[seen])
-        dk[seen] += scale * (weights.T @ q[rows])
+        weights *= (g[rows] @ v[seen].T - _dots(g[rows], out[rows])) * slopes
+        dq[rows] += weights @ k[seen]
+        dk[seen] += weights.T @ q[rows]

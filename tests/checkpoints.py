@@ -1,28 +1,33 @@
-"""Tiny seeded checkpoints, written by transformers, with weights large enough that a mistake shows."""
+"""Tiny seeded checkpoints in publishers' layouts, with weights large enough that a mistake shows."""
 
-import functools
-import io
+import copy
 import json
+from collections.abc import Callable
+from typing import NamedTuple
 
-import sentencepiece
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from ggufsmith.stages.source import CALIBRATION_TEXT
+import layouts
+import rwkv6
+import vocabularies
+from vocabularies import VOCAB, spm
 
-VOCAB = 1500
-_LLAMA = {
-    "vocab_size": VOCAB + 3,
-    "hidden_size": 256,
-    "intermediate_size": 256,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "max_position_embeddings": 256,
-}
-_SMALL = _LLAMA | {"hidden_size": 64, "intermediate_size": 96}
+
+class Recipe(NamedTuple):
+    model: str  # a class of transformers
+    config: dict
+    vocabulary: Callable = vocabularies.byte_level
+    layout: Callable | None = None
+
+
+_SMALL = {
+    "vocab_size": VOCAB + 3, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4,
+    "num_key_value_heads": 2, "max_position_embeddings": 1024, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 1,
+}  # fmt: skip
+_WIDE = _SMALL | {"hidden_size": 256, "intermediate_size": 256}
+_TIED = {"tie_word_embeddings": True}
 _GRANITE = {
     "attention_multiplier": 0.07,
     "embedding_multiplier": 3.0,
@@ -31,77 +36,98 @@ _GRANITE = {
 }
 _STRETCH = {"factor": 4.0, "rope_theta": 500.0, "original_max_position_embeddings": 64}
 _LLAMA3 = {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0, **_STRETCH}
-
-MODELS = {
-    "llama": ("Llama", _LLAMA),
-    "llama-spm": ("Llama", _SMALL | {"tie_word_embeddings": True}),
-    "llama-biases": ("Llama", _SMALL | {"attention_bias": True, "mlp_bias": True, "head_dim": 24}),
-    "llama-odd": ("Llama", _LLAMA | {"hidden_size": 72, "intermediate_size": 300, "num_key_value_heads": 1}),
-    "llama-linear": ("Llama", _SMALL | {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
-    "llama-yarn": ("Llama", _SMALL | {"rope_parameters": {"rope_type": "yarn", **_STRETCH}}),
-    "llama3": ("Llama", _SMALL | {"rope_parameters": _LLAMA3}),
-    "gpt2": ("GPT2", {"vocab_size": VOCAB, "n_embd": 256, "n_layer": 2, "n_head": 4, "n_positions": 128}),
-    "granite": ("Granite", _SMALL | _GRANITE),
-    "granitemoe": (
-        "GraniteMoe",
-        _LLAMA | _GRANITE | {"num_local_experts": 5, "num_experts_per_tok": 2, "tie_word_embeddings": True},
-    ),
+_LONG = {"rope_type": "longrope", "short_factor": [1, 1.5, 2, 2, 3, 3], "long_factor": [2, 3, 5, 8, 13, 21]}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
+_GEMMA = _SMALL | {"head_dim": 32, "query_pre_attn_scalar": 20, "sliding_window": 19}
+_GEMMA3 = _GEMMA | {"num_hidden_layers": 7, "rope_theta": 5e4, "rope_local_base_freq": 300.0}
+_GLM = _SMALL | {"vocab_size": VOCAB + 12, "head_dim": 16, "rope_theta": 5e6, "rms_norm_eps": 1e-5}
+_FALCON = {key: value for key, value in _SMALL.items() if key not in ("intermediate_size", "num_key_value_heads")}
+_FALCON_40B = _FALCON | {"hidden_size": 256, "new_decoder_architecture": True, "num_kv_heads": 2}
+_BERT = _FALCON | {"intermediate_size": 96, "max_position_embeddings": 130}
+_VISION = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "image_size": 32,
 }
 
-
-def lines():
-    return CALIBRATION_TEXT.read_text("utf-8").splitlines(keepends=True)
-
-
-@functools.cache
-def byte_level_json():
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    trainer = trainers.BpeTrainer(
-        vocab_size=VOCAB,
-        special_tokens=["<|endoftext|>", "<|begin|>", "<|turn|>"],
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    tokenizer.train_from_iterator(lines(), trainer)
-    return tokenizer.to_str()
-
-
-@functools.cache
-def sentencepiece_model(**options):
-    model = io.BytesIO()
-    options = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False, **options}
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(lines()), model_writer=model, vocab_size=VOCAB, model_type="bpe", byte_fallback=True,
-        character_coverage=0.99, allow_whitespace_only_pieces=True, minloglevel=2, **options,
-    )  # fmt: skip
-    return model.getvalue()
+DECODERS = {
+    "llama": Recipe("LlamaForCausalLM", _WIDE),
+    "llama-spm": Recipe("LlamaForCausalLM", _SMALL | _TIED, spm),
+    "llama-biases": Recipe("LlamaForCausalLM", _SMALL | {"attention_bias": True, "mlp_bias": True, "head_dim": 24}),
+    "llama-odd": Recipe("LlamaForCausalLM", _SMALL | {"hidden_size": 72, "intermediate_size": 300, "num_key_value_heads": 1}),
+    "llama-linear": Recipe("LlamaForCausalLM", _SMALL | {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
+    "llama-yarn": Recipe("LlamaForCausalLM", _SMALL | {"rope_parameters": {"rope_type": "yarn", **_STRETCH}}),
+    "llama3": Recipe("LlamaForCausalLM", _SMALL | {"rope_parameters": _LLAMA3}),
+    "mistral": Recipe("MistralForCausalLM", _SMALL | {"sliding_window": 20}, spm),
+    "mixtral": Recipe("MixtralForCausalLM", _SMALL | {"num_local_experts": 4}, spm),
+    "gpt2": Recipe("GPT2LMHeadModel", {"vocab_size": VOCAB, "n_embd": 256, "n_layer": 2, "n_head": 4, "n_positions": 128}),
+    "granite": Recipe("GraniteForCausalLM", _SMALL | _GRANITE),
+    "granitemoe": Recipe("GraniteMoeForCausalLM", _WIDE | _GRANITE | _TIED | {"num_local_experts": 5}),
+    "qwen2": Recipe("Qwen2ForCausalLM", _SMALL | _TIED | {"rope_parameters": {"rope_type": "yarn", **_STRETCH}}),
+    "qwen2-moe": Recipe("Qwen2MoeForCausalLM", _SMALL | _EXPERTS | {"shared_expert_intermediate_size": 160}),
+    "qwen3": Recipe("Qwen3ForCausalLM", _SMALL | {"head_dim": 32}),
+    "qwen3-moe": Recipe("Qwen3MoeForCausalLM", _SMALL | _EXPERTS | {"norm_topk_prob": True}),
+    "gemma2": Recipe("Gemma2ForCausalLM", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}, spm),
+    "gemma3": Recipe("Gemma3ForCausalLM", _GEMMA3 | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}, spm),
+    "gemma3-vision": Recipe(
+        "Gemma3ForConditionalGeneration", {"text_config": _GEMMA3, "vision_config": _VISION, "mm_tokens_per_image": 4}, spm
+    ),
+    "phi3": Recipe(
+        "Phi3ForCausalLM",
+        _SMALL | {"original_max_position_embeddings": 256, "partial_rotary_factor": 0.75, "rope_scaling": _LONG, "sliding_window": 20},
+        spm,
+    ),
+    "glm": Recipe("GlmForCausalLM", _GLM),
+    "glm4": Recipe("Glm4ForCausalLM", _GLM),
+    "chatglm3": Recipe("GlmForCausalLM", _GLM, spm, layouts.chatglm),
+    "glm-4-9b": Recipe("GlmForCausalLM", _GLM | {"intermediate_size": 13696}, vocabularies.tiktoken_ranks, layouts.chatglm),
+    "internlm": Recipe("LlamaForCausalLM", _SMALL | {"attention_bias": True, "num_key_value_heads": 4}, spm, layouts.internlm),
+    "internlm2": Recipe("LlamaForCausalLM", _SMALL | {"rope_theta": 1e6}, vocabularies.spm_with_nul, layouts.internlm2),
+    "falcon-7b": Recipe("FalconForCausalLM", _FALCON | {"hidden_size": 320, "num_attention_heads": 5}, vocabularies.falcon),
+    "falcon-11b": Recipe("FalconForCausalLM", _FALCON_40B | {"num_ln_in_parallel_attn": 1, "ffn_hidden_size": 96}),
+    "falcon-40b": Recipe("FalconForCausalLM", _FALCON_40B, vocabularies.falcon, layouts.refined_web),
+    "rwkv6": None,
+}  # fmt: skip
+ENCODERS = {
+    "bert": Recipe("BertModel", _BERT, vocabularies.wordpiece),
+    "bert-reranker": Recipe("BertForSequenceClassification", _BERT | {"num_labels": 1}, vocabularies.wordpiece),
+    "xlm-roberta": Recipe("XLMRobertaForMaskedLM", _BERT | {"type_vocab_size": 1}, vocabularies.unigram),
+    "xlm-reranker": Recipe("XLMRobertaForSequenceClassification", _BERT | {"num_labels": 1}, vocabularies.unigram),
+}
+MODELS = DECODERS | ENCODERS
 
 
 def build(name, folder):
-    family, settings = MODELS[name]
-    config = getattr(transformers, f"{family}Config")(**settings, bos_token_id=1, eos_token_id=2)
+    """A checkpoint in another layout keeps transformers' own beside it, as the reference."""
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(config)
+    if name == "rwkv6":
+        save(folder, rwkv6.CONFIG | {"vocab_size": VOCAB + 3}, rwkv6.random_weights(VOCAB + 3))
+        vocabularies.world(folder)
+        return folder
+    recipe = MODELS[name]
+    kind = getattr(transformers, recipe.model)
+    model = kind(kind.config_class(**copy.deepcopy(recipe.config)))
     with torch.no_grad():
         for key, value in model.named_parameters():
             if value.ndim > 1:
-                value.normal_(0, config.hidden_size**-0.5)
+                value.normal_(0, (value.shape[-1] if name != "gpt2" else 256) ** -0.5)
             else:
-                value.normal_(0 if key.endswith("bias") else 1, 0.2)
-    model.save_pretrained(folder)
-    if name.endswith("spm"):
-        (folder / "tokenizer.model").write_bytes(sentencepiece_model())
-        edit_json(folder / "tokenizer_config.json", bos_token="<s>", eos_token="</s>", unk_token="<unk>")
-    else:
-        (folder / "tokenizer.json").write_text(byte_level_json(), "utf-8")
-        edit_json(folder / "tokenizer_config.json", bos_token="<|begin|>", eos_token="<|endoftext|>")
+                value.normal_(0 if key.endswith("bias") or "gemma" in name else 1, 0.2)
+    model.save_pretrained(own := folder.with_name("reference") if recipe.layout else folder)
+    if recipe.layout:
+        save(
+            folder, *recipe.layout(json.loads((own / "config.json").read_text()), load_file(own / "model.safetensors"))
+        )
+    recipe.vocabulary(folder)
     return folder
 
 
-def edit_json(path, **changes):
-    values = json.loads(path.read_bytes()) if path.exists() else {}
-    path.write_text(json.dumps(values | changes))
+def save(folder, config, weights):
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(weights, folder / "model.safetensors")
 
 
 def edit_weights(folder, edit):
@@ -111,7 +137,22 @@ def edit_weights(folder, edit):
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
 
 
+def reference_model(folder):
+    """Set to compute as llama.cpp does: tanh GELU, and no sliding window but Gemma's."""
+    if (recipe := MODELS[folder.name]).layout:
+        folder = folder.with_name("reference")
+    config = transformers.AutoConfig.from_pretrained(folder)
+    config.update(
+        {key: "gelu_pytorch_tanh" for key in ("hidden_act", "activation") if getattr(config, key, "") == "gelu"}
+    )
+    if config.model_type in ("mistral", "phi3"):
+        config.sliding_window = None
+    kind = getattr(transformers, recipe.model)
+    return kind.from_pretrained(folder, config=config, dtype=torch.float32, attn_implementation="eager")
+
+
+@torch.no_grad()
 def reference_logits(folder, ids):
-    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    with torch.no_grad():
-        return model(torch.tensor(ids)[None]).logits[0].numpy()
+    if folder.name == "rwkv6":
+        return rwkv6.logits(load_file(folder / "model.safetensors"), torch.tensor(ids))
+    return reference_model(folder)(input_ids=torch.tensor(ids)[None]).logits[0].numpy()

@@ -9,13 +9,13 @@ import pytest
 import checkpoints
 import ggufsmith
 from ggufsmith.core._cpu import supported
-from ggufsmith.stages.source import CALIBRATION_TEXT
+from ggufsmith.source import CALIBRATION_TEXT
 
 
 @pytest.fixture(params=supported())
 def isa(request, monkeypatch):
     """Runs a test on each instruction set that this machine has."""
-    for package, users in (("quant", ["codec"]), ("runtime", ["matrix", "ops"])):
+    for package, users in (("quant", ["codec", "feedback"]), ("runtime", ["matrix", "ops"])):
         kernels = importlib.import_module(f"ggufsmith.{package}._kernels_{request.param}")
         for user in users:
             monkeypatch.setattr(f"ggufsmith.{package}.{user}.kernels", kernels)

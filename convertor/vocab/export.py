@@ -2,7 +2,6 @@
 
 import logging
 import re
-from typing import Any
 
 import numpy as np
 from gguf import TokenType
@@ -16,66 +15,71 @@ from ggufsmith.core.vocabulary import END_SPELLINGS, INFILL_SPELLINGS, KEY
 log = logging.getLogger(__name__)
 
 _ROLE_KEYS = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator", "mask": "mask"}
+_INFILL_END = "\u2581<EOT>"  # Code Llama's
 _MAX_ROWS = 1 << 24
 
 
-def tokenizer_keys(vocabulary: Vocabulary, settings: Settings, config: Config, generation: Json, rows: int) -> Keys:
+def stop_ids(vocabulary: Vocabulary, settings: Settings, config: Config, generation: Json) -> list[int]:
+    """The tokens that end generation, the tokenizer's own end of text first."""
+    ids, stated = vocabulary.ids, generation.get("eos_token_id", config.get("eos_token_id"))
+    found = [vocabulary.eos, vocabulary.roles.get("eos"), ids.get(settings.roles.get("eos", ""))]
+    found += [
+        *(stated if isinstance(stated, list) else [stated]),
+        *map(ids.get, (*settings.dialect.stops, _INFILL_END)),
+    ]
+    return list(dict.fromkeys(i for i in found if type(i) is int and i in vocabulary.tokens))
+
+
+def tokenizer_keys(vocabulary: Vocabulary, settings: Settings, config: Config, stops: list[int], rows: int) -> Keys:
     """llama.cpp wants exactly one token for each of the embedding's `rows`."""
     if rows > _MAX_ROWS:
         config.refuse(f"vocab_size is {rows}, and the limit is {_MAX_ROWS}")
-    ids = {token.text: index for index, token in vocabulary.tokens.items()}
 
     def filler(index: int) -> Token:
         text = f"[PAD{index}]"
-        while text in ids:
+        while text in vocabulary.ids:
             text += "]"
         return Token(text, TokenType.UNUSED, -1e9)
 
     texts, types, scores = zip(*(vocabulary.tokens.get(i) or filler(i) for i in range(rows)), strict=True)
-    keys: Keys = {"model": vocabulary.model, "pre": vocabulary.pre, "tokens": list(texts)}
+    keys: Keys = {"model": vocabulary.model, "pre": "default", "tokens": list(texts), **vocabulary.keys}
     keys["token_type"] = np.array(types, np.int32)
-    if vocabulary.model == "gpt2":
-        keys["merges"] = vocabulary.merges
-    else:
+    if vocabulary.model in ("llama", "t5"):
         keys["scores"] = np.array(scores, np.float32)
-    keys |= {f"{role}_token_id": i for role, i in _roles(vocabulary, settings, config, generation, ids).items()}
+    keys |= {f"{role}_token_id": i for role, i in _roles(vocabulary, settings, config, stops).items()}
     keys["add_bos_token"] = vocabulary.bos is not None
-    keys["add_eos_token"] = vocabulary.eos is not None
-    keys["add_space_prefix"] = vocabulary.space_prefix
-    return {KEY + key: value for key, value in keys.items()} | _template_keys(settings.templates)
+    keys["add_eos_token"] = vocabulary.eos is not None and vocabulary.model != "bert"  # whose end is its separator
+    if config.get("type_vocab_size"):
+        keys |= {"token_type_count": config.size("type_vocab_size"), "add_sep_token": True}
+
+    dialect, templates = settings.dialect, settings.templates
+    if not templates and (prefixes := [p for p in dialect.prefixes if vocabulary.ids.keys() >= set(p)]):
+        templates = {"default": "".join(prefixes[0]) + dialect.turns}
+    return {KEY + key: value for key, value in keys.items()} | _template_keys(templates)
 
 
-def _roles(
-    vocabulary: Vocabulary, settings: Settings, config: Config, generation: Json, ids: dict[str, int]
-) -> dict[str, int]:
-    """The id for each role. What the tokenizer does comes first, then what it names, then the configs."""
-
-    def candidates(role: str) -> list[int]:
-        done = {"bos": vocabulary.bos, "eos": vocabulary.eos}.get(role)
-        if done is not None and done not in vocabulary.tokens:
-            config.refuse(f"the tokenizer adds the token {done} to every text, and it has no embedding row")
-        found = [done, ids.get(settings.roles.get(role, ""))]
-        for stated in (generation.get(f"{role}_token_id"), config.get(f"{role}_token_id")):
-            found += _listed(stated)
-        return list(dict.fromkeys(i for i in found if type(i) is int and i in vocabulary.tokens))
-
-    roles = {key: found[0] for role, key in _ROLE_KEYS.items() if (found := candidates(role))}
+def _roles(vocabulary: Vocabulary, settings: Settings, config: Config, stops: list[int]) -> dict[str, int]:
+    """The id for each role. What the tokenizer does comes first, then what it names, then the config."""
+    ids, roles = vocabulary.ids, {}
+    if lost := {vocabulary.bos, vocabulary.eos} - {None, *vocabulary.tokens}:
+        config.refuse(f"the tokenizer adds the token {lost.pop()} to every text, and it has no embedding row")
+    done = {**vocabulary.roles, "eos": next(iter(stops), None)}
+    done |= {role: i for role, i in (("bos", vocabulary.bos), ("sep", vocabulary.eos)) if i is not None}
+    for role, key in _ROLE_KEYS.items():
+        found = (done.get(role), ids.get(settings.roles.get(role, "")), config.get(f"{role}_token_id"))
+        if usable := [i for i in found if type(i) is int and i in vocabulary.tokens]:
+            roles[key] = usable[0]
 
     # No key holds a list of stop tokens. Two more fit in other roles, and known spellings need none.
-    stops = _listed(generation.get("eos_token_id", config.get("eos_token_id")))
-    unnamed = [i for i in candidates("eos")[1:] if i in stops and vocabulary.tokens[i].text not in END_SPELLINGS]
+    unnamed = [i for i in stops[1:] if vocabulary.tokens[i].text not in END_SPELLINGS]
     roles |= dict(zip(("eot", "eom"), unnamed, strict=False))
     if unnamed[2:]:
         log.warning("%s: llama.cpp will not stop on the tokens %s", config.source, unnamed[2:])
 
     for role, spellings in INFILL_SPELLINGS.items():
-        if found := [ids[spelling] for spelling in spellings if spelling in ids]:
-            roles[role] = found[0]
+        if spelled := [ids[spelling] for spelling in spellings if spelling in ids]:
+            roles[role] = spelled[0]
     return roles
-
-
-def _listed(ids: Any) -> list[Any]:
-    return ids if isinstance(ids, list) else [ids]
 
 
 def _template_keys(templates: dict[str, str]) -> Keys:

@@ -33,13 +33,16 @@ def vocabulary_from_model(path: Path, settings: Settings, rows: int) -> Vocabula
         if index not in every_token or every_token[index].type != TokenType.UNKNOWN:
             special = token.get("special", text in settings.special)
             every_token[index] = Token(text, TokenType.CONTROL if special else TokenType.USER_DEFINED)
+    every_token |= {
+        i: Token(text, TokenType.CONTROL) for i, text in enumerate(settings.dialect.after_pieces, len(proto.pieces))
+    }
     tokens, ids = storable(every_token, rows, path), {token.text: i for i, token in every_token.items()}
 
     def added(role: str, by_default: bool, own: int) -> int | None:
         index = ids.get(settings.roles.get(role, ""), own)
         return index if settings.values.get(f"add_{role}_token", by_default) and index >= 0 else None
 
-    bos, eos = added("bos", True, trainer.bos_id), added("eos", False, trainer.eos_id)
+    bos, eos = added("bos", settings.dialect.add_bos, trainer.bos_id), added("eos", False, trainer.eos_id)
     space_prefix = normalizer.add_dummy_prefix and settings.values.get("add_prefix_space") is not False
 
     def encoder(without: Collection[str]) -> Encoder:
@@ -70,4 +73,6 @@ def vocabulary_from_model(path: Path, settings: Settings, rows: int) -> Vocabula
         _PREFIX: space_prefix and any(piece.type == TokenType.USER_DEFINED for piece in proto.pieces),
     }
     limits = [name for name, applies in present.items() if applies]
-    return Vocabulary("llama", "default", tokens, [], space_prefix, bos, eos, limits, encoder)
+    return Vocabulary(
+        "llama", tokens, {"add_space_prefix": bool(space_prefix)}, bos, eos, limits, encoder, {"unk": trainer.unk_id}
+    )

@@ -1,24 +1,39 @@
 """Chooses which of a checkpoint's tokenizer files to read."""
 
+import re
 from pathlib import Path
 
-from ggufsmith.convertor.vocab.from_json import spec_from_merges, vocabulary_from_spec
+from ggufsmith.convertor.vocab.from_json import spec_from_merges, spec_from_word_list, vocabulary_from_spec
+from ggufsmith.convertor.vocab.from_ranks import spec_from_ranks
+from ggufsmith.convertor.vocab.from_world import vocabulary_from_world
 from ggufsmith.convertor.vocab.settings import MALFORMED, Settings
 from ggufsmith.convertor.vocab.vocabulary import Vocabulary
 from ggufsmith.core.errors import InputError, blame
 from ggufsmith.core.files import read_json
 
+# tokenizer.json comes first, as in transformers, and its own rules stand whatever class is named.
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "rwkv_vocab_*.txt", "vocab.txt")
+_RANKS = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/]+=* \d+\r?\n")
+
 
 def read_vocabulary(folder: Path, settings: Settings, rows: int) -> Vocabulary:
-    """tokenizer.json comes first, as in transformers, and its own rules stand whatever class is named."""
-    if (path := folder / "tokenizer.json").exists():
-        with blame(path, *MALFORMED):
-            return vocabulary_from_spec(read_json(path), path, settings, rows)
-    if (path := folder / "tokenizer.model").exists():
-        from ggufsmith.convertor.vocab.from_sentencepiece import vocabulary_from_model
+    path = next((path for pattern in VOCABULARY_FILES for path in sorted(folder.glob(pattern))), None)
+    if path is None:
+        raise InputError(f"{folder}: the tokenizer is missing: there is none of {', '.join(VOCABULARY_FILES)}")
+    with blame(path, OSError, *MALFORMED):
+        match path.name:
+            case "tokenizer.json":
+                spec = read_json(path)
+            case "tokenizer.model" if _RANKS.match(path.read_bytes()):
+                spec = spec_from_ranks(path)
+            case "tokenizer.model":
+                from ggufsmith.convertor.vocab.from_sentencepiece import vocabulary_from_model
 
-        return vocabulary_from_model(path, settings, rows)
-    if (path := folder / "vocab.json").exists():
-        with blame(path, *MALFORMED):
-            return vocabulary_from_spec(spec_from_merges(path, settings), path, settings, rows)
-    raise InputError(f"{folder}: the tokenizer is missing: no tokenizer.json, tokenizer.model or vocab.json")
+                return vocabulary_from_model(path, settings, rows)
+            case "vocab.json":
+                spec = spec_from_merges(path, settings)
+            case "vocab.txt":
+                spec = spec_from_word_list(path, settings)
+            case _:
+                return vocabulary_from_world(path, rows)
+        return vocabulary_from_spec(spec, path, settings, rows)

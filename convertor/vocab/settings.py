@@ -13,15 +13,29 @@ _ROLES = ("bos", "eos", "unk", "pad", "sep", "mask")
 
 
 @dataclass(frozen=True)
+class Dialect:
+    """What a family's own tokenizer code does, and its files do not say."""
+
+    pre: str | None = None  # the family's name for Llama 3's word splitting
+    add_bos: bool = True  # with a SentencePiece model
+    after_pieces: tuple[str, ...] = ()  # control tokens that follow a SentencePiece model's own
+    stops: tuple[str, ...] = ()
+    # For a checkpoint without a chat template: the first prefix that the vocabulary can spell, then the turns.
+    prefixes: tuple[tuple[str, ...], ...] = ()
+    turns: str = ""
+
+
+@dataclass(frozen=True)
 class Settings:
     values: Json  # tokenizer_config.json
     added: dict[int, Json]  # each with at least "content"
     roles: dict[str, str]  # such as "eos": "</s>"
     special: set[str]
     templates: dict[str, str]
+    dialect: Dialect
 
     @staticmethod
-    def read(folder: Path) -> "Settings":
+    def read(folder: Path, dialect: Dialect) -> "Settings":
         path = folder / "tokenizer_config.json"
         values = read_optional_json(path)
         with blame(path, *MALFORMED):
@@ -35,7 +49,7 @@ class Settings:
             for key in ("additional_special_tokens", "extra_special_tokens"):
                 more = values.get(key) or []
                 special.update(map(_text, more.values() if isinstance(more, dict) else more))
-            return Settings(values, added, roles, special, _templates(folder, values))
+            return Settings(values, added, roles, special, _templates(folder, values), dialect)
 
 
 def _text(token: str | Json) -> str:

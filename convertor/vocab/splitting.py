@@ -1,34 +1,53 @@
 """Recognises a byte-level tokenizer's word splitting as one that llama.cpp has a name for."""
 
+from collections.abc import Iterable
+
 from ggufsmith.convertor.vocab.settings import Json
 
 # The patterns as publishers' tokenizer.json files spell them.
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _ENDING, _LEAD, _SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
-UPPER, LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
 def _words(digits: str) -> str:
     return rf"{_ENDING}|{_LEAD}\p{{L}}+|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
-def _cased_words(digits: str, ending: str) -> str:
-    word = f"{_LEAD}{UPPER}*{LOWER}+{ending}|{_LEAD}{UPPER}+{LOWER}*{ending}"
+def _cased_words(digits: str, ending: str, upper: str = _UPPER, lower: str = _LOWER) -> str:
+    word = f"{_LEAD}{upper}*{lower}+{ending}|{_LEAD}{upper}+{lower}*{ending}"
     return rf"{word}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 
-_CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
-_NAMES = {
+LLAMA3, QWEN2 = _words(_DIGITS), _words(_DIGIT)
+_CJK, _TRIPLES = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", "[0-9][0-9][0-9]"
+_PUNCTUATION, _NUMBERS = r"[\p{P}$+<=>^~|`]+", r"\p{N}+"
+NAMES = {
     (_GPT2,): "gpt-2",
     (_DIGIT, _GPT2): "smollm",
-    (_words(_DIGITS),): "dbrx",
-    (_words(_DIGIT),): "qwen2",
+    (LLAMA3,): "dbrx",
+    (QWEN2,): "qwen2",
     (_cased_words(_DIGITS, _ENDING + "?"),): "gpt-4o",
     (_cased_words(_DIGIT, ""),): "tekken",
     (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT): "deepseek-coder",
+    (_PUNCTUATION, _GPT2, _NUMBERS, _TRIPLES): "falcon",
 }
 WHOLE_WORD_NAMES = ("llama-bpe", "tekken")  # these also skip the merges for words in the vocabulary
+
+# Where llama.cpp's splitting is not quite the source's: what it lacks, and its own patterns.
+_CASES, _ASCII_CASES = "word splitting by letter case and marks beyond ASCII", (r"[^\P{L}a-z]", r"[^\P{L}A-Z]")
+APPROXIMATIONS = {
+    "gpt-4o": (_CASES, [_cased_words(_DIGITS, _ENDING + "?", *_ASCII_CASES)]),
+    "tekken": (_CASES, [_cased_words(_DIGIT, "", *_ASCII_CASES)]),
+    "falcon": ("cutting numbers from the spaces and bytes beside them", [_PUNCTUATION, _GPT2, _TRIPLES]),
+}
+
+
+def byte_level_splitter(patterns: Iterable[str]) -> Json:
+    splits = [{"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in patterns]
+    to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+    return {"type": "Sequence", "pretokenizers": [*splits, to_bytes]}
 
 
 def steps_of(stage: Json | None) -> list[Json]:
@@ -43,9 +62,9 @@ def steps_of(stage: Json | None) -> list[Json]:
 
 def pre_name(steps: list[Json], whole_words: bool) -> str:
     patterns = tuple(pattern for step in steps if (pattern := _pattern(step)))
-    if steps[-1]["type"] != "ByteLevel" or patterns not in _NAMES:
+    if patterns not in NAMES or (steps[-1]["type"] != "ByteLevel" and NAMES[patterns] != "falcon"):
         raise ValueError(f"its pre-tokenizer matches none of llama.cpp's that are known here: {patterns}")
-    return "llama-bpe" if whole_words and _NAMES[patterns] == "dbrx" else _NAMES[patterns]
+    return "llama-bpe" if whole_words and NAMES[patterns] == "dbrx" else NAMES[patterns]
 
 
 def _pattern(step: Json) -> str | None:
@@ -53,8 +72,10 @@ def _pattern(step: Json) -> str | None:
     match step:
         case {"type": "ByteLevel"}:
             return _GPT2 if step.get("use_regex", True) else None
-        case {"type": "Digits", "individual_digits": True}:
-            return _DIGIT
+        case {"type": "Digits"}:
+            return _DIGIT if step["individual_digits"] else _NUMBERS
+        case {"type": "Punctuation", "behavior": "Contiguous"}:
+            return _PUNCTUATION
         case {"type": "Split", "pattern": {"Regex": str(pattern)}} if (
             step["behavior"] == "Isolated"
             or (step["behavior"] == "Removed" and step["invert"] and pattern.endswith(r"|\s+"))  # leaves no gaps

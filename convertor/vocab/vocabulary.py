@@ -2,10 +2,13 @@
 
 import logging
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from gguf import TokenType
+
+from ggufsmith.core.model import Value
 
 log = logging.getLogger(__name__)
 
@@ -21,17 +24,20 @@ class Token(NamedTuple):
 
 @dataclass(frozen=True)
 class Vocabulary:
-    model: str  # "gpt2" or "llama"
-    pre: str
+    model: str  # GGUF's name for its kind
     tokens: dict[int, Token]
-    merges: list[str]
-    space_prefix: bool
+    keys: dict[str, Value]  # those that only this kind has, without the `tokenizer.ggml.` prefix
     bos: int | None  # what is put before every text
     eos: int | None  # and after it
     # What the source does that no GGUF key can express, and the source tokenizer itself, run by
     # its own library with any of those limits switched off.
     limits: list[str]
     encoder: Callable[[Collection[str]], Encoder]
+    roles: dict[str, int] = field(default_factory=dict)  # that the vocabulary itself fixes, such as "unk"
+
+    @cached_property
+    def ids(self) -> dict[str, int]:
+        return {token.text: index for index, token in self.tokens.items()}
 
 
 def storable(tokens: dict[int, Token], rows: int, source: object) -> dict[int, Token]:

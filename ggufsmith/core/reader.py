@@ -89,9 +89,13 @@ def read_gguf(path: Path) -> Model:
 
     tensors: dict[str, Tensor] = {}
     model = Model(metadata, tensors, str(path), (path,))
-    start = padded(header.at, alignment_of(model))
+    alignment, expected = alignment_of(model), 0
+    start = padded(header.at, alignment)
     for name, shape, type, offset in infos:
         tensors[name] = Tensor.from_file(shape, type, path, start + offset)
+        if offset != expected:
+            raise InputError(f"{path}: the tensor {name} is at offset {offset}, and llama.cpp requires {expected}")
+        expected += padded(tensors[name].nbytes, alignment)
         if start + offset + tensors[name].nbytes > file_size:
             raise InputError(f"{path}: the file is truncated: it ends before the tensor {name} does")
     if len(metadata) != key_count or len(tensors) != tensor_count:

@@ -1,5 +1,9 @@
 """Facts about GGUF vocabularies that hold for whoever writes or reads one."""
 
+from collections.abc import Callable
+
+from ggufsmith.core.errors import blame
+
 KEY = "tokenizer.ggml."
 SPACE = "\u2581"  # a space, in a SentencePiece token
 
@@ -22,3 +26,17 @@ INFILL_SPELLINGS = {
     "fim_rep": ("<|repo_name|>", "<|fim_repo|>", "<fim-repo>", "<reponame>", "<REPO>"),
     "fim_sep": ("<|file_sep|>",),
 }
+
+
+def character_map(table: bytes, source: object) -> Callable[[str], str]:
+    """The normalisation that one of SentencePiece's precompiled tables describes."""
+    if not table:
+        return str
+    from sentencepiece import SentencePieceNormalizer
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto
+
+    spaces = dict.fromkeys(("add_dummy_prefix", "escape_whitespaces", "remove_extra_whitespaces"), False)
+    proto = ModelProto(normalizer_spec={"precompiled_charsmap": table, **spaces})
+    with blame(f"{source}: its character map", RuntimeError):
+        normalise: Callable[[str], str] = SentencePieceNormalizer(model_proto=proto.SerializeToString()).normalize
+    return normalise

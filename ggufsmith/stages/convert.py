@@ -8,16 +8,23 @@ from ggufsmith.core.threads import use_threads
 from ggufsmith.quant.codec import FLOAT_TYPES
 from ggufsmith.quant.presets import PRESETS, Plan, Preset, is_quantizable, plan_types
 from ggufsmith.quant.tensors import with_types
+from ggufsmith.source import open_source, weights_of
 from ggufsmith.stages.output import ModelFile, save
-from ggufsmith.stages.source import open_source, weights_of
 
 
-def convert(model: StrPath, output: StrPath, type: str | None = None, *, threads: int | None = None) -> ModelFile:
+def convert(
+    model: StrPath,
+    output: StrPath,
+    type: str | None = None,
+    *,
+    adapter_base: StrPath | None = None,
+    threads: int | None = None,
+) -> ModelFile:
     """Write a GGUF file in `type`: BF16, F16 or F32. By default each matrix keeps its own, and loses nothing."""
     if type is not None and type.upper() not in (choices := [t.name for t in FLOAT_TYPES]):
         raise InputError(f"convert writes {', '.join(choices)}, not {type!r}; use quantize for other types")
     with use_threads(threads):
-        source, path = weights_of(open_source(model)), Path(output)
+        source, path = weights_of(open_source(model, adapter_base)), Path(output)
         check_output(path, source.files)
         preset, plan = lossless(source)
         if type is not None:

@@ -7,8 +7,8 @@ from ggufsmith.core.files import StrPath
 from ggufsmith.core.model import Value
 from ggufsmith.core.threads import use_threads
 from ggufsmith.display import printable
+from ggufsmith.source import open_source
 from ggufsmith.stages.output import TensorInfo, bits_per_weight, tensor_infos, tensor_table, type_counts
-from ggufsmith.stages.source import open_source
 
 _SHOWN_ITEMS = 64  # a longer array is given by its length and first items
 _SHOWN_CHARACTERS = 100

@@ -9,10 +9,10 @@ from ggufsmith.core.threads import use_threads
 from ggufsmith.quant.imatrix import Imatrix
 from ggufsmith.quant.presets import find_preset
 from ggufsmith.quant.recipe import apply_rules, read_recipe, recipe_text
+from ggufsmith.source import CALIBRATION_TEXT, chunks_for, open_source, weights_of
 from ggufsmith.stages.job import Job, find_effort
 from ggufsmith.stages.output import ModelFile, TensorInfo, tensor_infos, tensor_table
 from ggufsmith.stages.planning import REALLOCATED, Request, parse_size
-from ggufsmith.stages.source import CALIBRATION_TEXT, chunks_for, open_source, weights_of
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,7 @@ def quantize(
     recipe: StrPath | None = None,
     save_recipe: StrPath | None = None,
     dry_run: bool = False,
+    adapter_base: StrPath | None = None,
     threads: int | None = None,
 ) -> QuantizedFile:
     """Write one quantized file. Its types come from `preset`, from `recipe`, or from a `size` or `bpw` limit.
@@ -64,7 +65,7 @@ def quantize(
     path, text = None if dry_run or output is None else Path(output), Path(text_file or CALIBRATION_TEXT)
 
     with use_threads(threads):
-        source = weights_of(open_source(model), full_precision=True)
+        source = weights_of(open_source(model, adapter_base), full_precision=True)
         inputs = [*source.files, text, *(Path(file) for file in (imatrix, recipe) if file)]
         outputs = [Path(file) for file in (path, save_recipe) if file]
         if len({file.resolve() for file in outputs}) < len(outputs):

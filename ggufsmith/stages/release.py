@@ -1,26 +1,28 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from importlib.metadata import version
 from pathlib import Path
 
+from ggufsmith.checks.check import Check
+from ggufsmith.checks.quality import check_quality
+from ggufsmith.checks.verifier import Verifier
 from ggufsmith.core.cpu import instruction_set
 from ggufsmith.core.errors import InputError
 from ggufsmith.core.files import StrPath, check_output, scratch_beside, staged
-from ggufsmith.core.model import Model
+from ggufsmith.core.model import Ints, Model
+from ggufsmith.core.progress import progress
+from ggufsmith.core.reader import read_gguf
 from ggufsmith.core.threads import use_threads
-from ggufsmith.core.writer import file_size
 from ggufsmith.defaults import RELEASE_PRESETS
 from ggufsmith.display import to_json
 from ggufsmith.quant.presets import find_preset
 from ggufsmith.quant.tensors import with_types
-from ggufsmith.runtime.metrics import Evaluation
+from ggufsmith.source import CALIBRATION_TEXT, EVALUATION_TEXT, chunks_for, open_source, weights_of
 from ggufsmith.stages.convert import lossless
+from ggufsmith.stages.evaluate import compare, evaluation_chunks
 from ggufsmith.stages.job import Job, find_effort
-from ggufsmith.stages.output import bits_per_weight, type_counts
-from ggufsmith.stages.planning import REALLOCATED, Request
+from ggufsmith.stages.planning import Request
 from ggufsmith.stages.report import MARK, REPORT_VERSION, FileReport, Report, TextUsed, model_card
-from ggufsmith.stages.source import CALIBRATION_TEXT, EVALUATION_TEXT, chunks_for, open_source, weights_of
-from ggufsmith.stages.validation import Verdict, validate
 
 _OWN_MARKS = {"README.md": MARK, "report.json": '"ggufsmith_version"'}
 
@@ -36,33 +38,35 @@ def release(
     eval_file: StrPath | None = None,
     eval_chunks: int | None = None,
     context: int | None = None,
+    adapter_base: StrPath | None = None,
     threads: int | None = None,
 ) -> Report:
-    """Write `output/NAME-PRESET.gguf` for each preset that passes validation, `report.json` and `README.md`."""
+    """Write `output/NAME-PRESET.gguf` for each preset that passes validation, `report.json` and `README.md`.
+
+    A file that fails is left as `NAME-PRESET.gguf.failed`.
+    """
     chosen = {p.name: p for p in map(find_preset, presets.split(",") if isinstance(presets, str) else presets)}
     if not chosen:
         raise InputError("a release needs at least one preset")
-    effort, text, eval_text = (
-        find_effort(effort),
-        Path(text_file or CALIBRATION_TEXT),
-        Path(eval_file or EVALUATION_TEXT),
-    )
+    effort, calibrates = find_effort(effort), any(preset.uses_calibration for preset in chosen.values())
+    text, eval_text = Path(text_file or CALIBRATION_TEXT), Path(eval_file or EVALUATION_TEXT)
 
     with use_threads(threads), ExitStack() as cleanup:
-        source = open_source(model)
+        source = open_source(model, adapter_base)
         base = weights_of(source, full_precision=True)
         folder = Path(output or f"{source.name}-GGUF")
         paths = {name: folder / f"{source.name}-{name}.gguf" for name in chosen}
         _check_folder(folder, list(paths.values()), [*base.files, text, eval_text])
-        ids, eval_ids = chunks_for(base, text, context, chunks), chunks_for(base, eval_text, context, eval_chunks)
+        ids, eval_ids = (
+            chunks_for(base, text, context, chunks),
+            evaluation_chunks(base, eval_text, context, eval_chunks),
+        )
         drafts = {name: cleanup.enter_context(scratch_beside(path)) for name, path in paths.items()}
 
-        job = Job(base, effort, ids, text.name)
-        designs = {name: job.design(Request(preset)) for name, preset in chosen.items()}
-        job.write({drafts[name]: design for name, design in designs.items()})
-        own_quality, verdicts = validate(drafts, source, eval_ids)
+        job, verifier = Job(base, effort, ids, text.name), Verifier(source)
+        job.write({drafts[name]: job.design(Request(preset)) for name, preset in chosen.items()})
+        own, *files = _validate(base, drafts, paths, verifier, eval_ids)
 
-        files = [_file_report(name, designs[name].applied_to(base), paths[name], verdicts[name]) for name in chosen]
         location = source.conversion.location if source.conversion else None
         report = Report(
             report_version=REPORT_VERSION,
@@ -74,16 +78,17 @@ def release(
             parameters=base.parameters,
             effort=effort,
             instruction_set=instruction_set(),
-            calibration=TextUsed.describe(text, ids) if any(p.uses_calibration for p in chosen.values()) else None,
+            calibration=TextUsed.describe(text, ids) if calibrates else None,
             evaluation=TextUsed.describe(eval_text, eval_ids),
-            tokenizer_differences=next(iter(verdicts.values())).tokens.differences,
-            source=_source_report(base, own_quality),
+            differences=verifier.differences,
+            source=own,
             files=files,
             passed=all(file.passed for file in files),
         )
         for file in files:
-            if file.passed:
-                drafts[file.preset].replace(paths[file.preset])
+            final = paths[file.preset]
+            (failed := final.with_name(final.name + ".failed")).unlink(missing_ok=True)
+            drafts[file.preset].replace(final if file.passed else failed)
         for name, content in (("report.json", to_json(report) + "\n"), ("README.md", model_card(report, base))):
             with staged(folder / name) as scratch:
                 scratch.write_text(content, "utf-8")
@@ -98,25 +103,23 @@ def _check_folder(folder: Path, files: list[Path], inputs: list[Path]) -> None:
             raise InputError(f"{folder / name}: not from a release, and would be overwritten; choose another folder")
 
 
-def _file_report(preset: str, model: Model, path: Path, verdict: Verdict) -> FileReport:
-    passed = not verdict.failures
-    return FileReport(
-        preset,
-        path.name if passed else None,
-        file_size(model),
-        bits_per_weight(model),
-        type_counts(model),
-        REALLOCATED in model.metadata,
-        passed,
-        verdict.failures,
-        verdict.kld_bound,
-        verdict.least_similarity,
-        verdict.evaluation,
-    )
+def _validate(
+    base: Model, drafts: Mapping[str, Path], paths: Mapping[str, Path], verifier: Verifier, chunks: Ints
+) -> list[FileReport]:
+    """The source's report, then each file's, judged as it is on disk."""
+    models, checks = {preset: read_gguf(draft) for preset, draft in drafts.items()}, dict[str, list[Check]]()
+    with progress("verify", len(models)) as advance:
+        for preset, model in models.items():
+            checks[preset] = verifier.check(model)
+            advance(1)
+    runnable = [preset for preset in models if all(check.status == "passed" for check in checks[preset][:2])]
+    own, scores = compare(base, [models[preset] for preset in runnable], chunks)
+    qualities = dict(zip(runnable, scores, strict=True))
+    for preset, quality in qualities.items():
+        checks[preset].append(check_quality(preset, quality))
 
-
-def _source_report(base: Model, quality: Evaluation) -> FileReport:
-    preset, plan = lossless(base)
-    model = with_types(base, plan, preset.keys)
-    sizes = (file_size(model), bits_per_weight(model), type_counts(model))
-    return FileReport(preset.name, None, *sizes, False, True, [], None, None, quality)
+    full, plan = lossless(base)
+    return [
+        FileReport.describe(full.name, with_types(base, plan, full.keys), None, [], own),
+        *(FileReport.describe(p, model, paths[p].name, checks[p], qualities.get(p)) for p, model in models.items()),
+    ]

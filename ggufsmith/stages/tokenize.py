@@ -4,8 +4,8 @@ from pathlib import Path
 from ggufsmith.core.errors import InputError, blame
 from ggufsmith.core.files import StrPath, read_text
 from ggufsmith.core.threads import use_threads
-from ggufsmith.runtime.tokenizer import Tokenizer
-from ggufsmith.stages.source import open_source
+from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
+from ggufsmith.source import open_source
 
 
 @dataclass(frozen=True)

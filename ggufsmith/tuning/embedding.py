@@ -12,8 +12,8 @@ from ggufsmith.core.threads import parallel_map
 from ggufsmith.quant.codec import decode, recode
 from ggufsmith.quant.formats import FORMATS
 from ggufsmith.quant.tensors import floats_of, in_memory
-from ggufsmith.runtime.decoder import Decoder
-from ggufsmith.runtime.forward import final_states
+from ggufsmith.runtime.architecture import architecture_of
+from ggufsmith.runtime.forward import final_states, network_for
 from ggufsmith.runtime.metrics import measure
 from ggufsmith.runtime.moments import Sample, moments_of
 from ggufsmith.tuning.fitting import rounded
@@ -45,7 +45,7 @@ class Embedding:
         """The source model with its embedding in this type."""
         model, table = self._model, self._table
         with blame(f"{model.source}: {NAME}", OverflowError):
-            if "output.weight" in model.tensors or type not in FORMATS:
+            if "output.weight" in model.tensors or architecture_of(model).kind == "encoder" or type not in FORMATS:
                 plain = Tensor(table.shape, type, lambda rows: recode(table.read(rows), table.type, type))
                 return replace(model, tensors={**model.tensors, NAME: in_memory(plain)})
             candidates = [self._folded(type, factors) for factors in self._folds]
@@ -56,9 +56,9 @@ class Embedding:
 
     @cached_property
     def _states(self) -> Floats:
-        decoder, chunks = Decoder(self._model, self._chunks.shape[1]), spread_over(self._chunks, _STATE_TOKENS)
-        with progress("embedding", len(chunks) * decoder.hp.n_layer) as advance:
-            return final_states(decoder, chunks, advance, exact=False).reshape(chunks.size, -1)
+        network, chunks = network_for(self._model, self._chunks.shape[1]), spread_over(self._chunks, _STATE_TOKENS)
+        with progress("embedding", len(chunks) * network.hp.n_layer) as advance:
+            return final_states(network, chunks, advance, exact=False).reshape(chunks.size, -1)
 
     @cached_property
     def _columns(self) -> tuple[Floats, Floats]:

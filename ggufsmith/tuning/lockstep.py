@@ -11,10 +11,10 @@ from ggufsmith.core.progress import progress
 from ggufsmith.core.threads import parallel_map
 from ggufsmith.quant.presets import Plan
 from ggufsmith.quant.tensors import floats_of
-from ggufsmith.runtime.decoder import Decoder, Site, Steps
-from ggufsmith.runtime.forward import Matrices, batches_of, load_layer, products
+from ggufsmith.runtime.forward import Matrices, batches_of, load_layer, network_for, products
 from ggufsmith.runtime.matrix import Matrix
 from ggufsmith.runtime.moments import Sample, moments_of
+from ggufsmith.runtime.network import Site, Steps
 from ggufsmith.tuning.fitting import fit
 
 
@@ -31,21 +31,26 @@ class _Stream:
     """The calibration text on its way through one model, halted at a site."""
 
     def __init__(self, model: Model, chunks: Ints) -> None:
-        self.decoder = Decoder(model, chunks.shape[1])
-        self.batches = batches_of(self.decoder, self.decoder.embed(chunks))
+        self.network = network_for(model, chunks.shape[1])
+        self.batches = batches_of(self.network, self.network.embed(chunks))
         self.sites: list[Site] = []
+        self.goals: dict[int, Floats] = {}  # by batch: the residual stream as the last branch left it
         self._steps: list[Steps[None]] = []
 
     def enter(self, layer: int, choices: list[list[Ints]]) -> None:
-        self._steps = [self.decoder.layer(x, layer, shared) for x, shared in zip(self.batches, choices, strict=True)]
+        self._steps = [self.network.layer(x, layer, shared) for x, shared in zip(self.batches, choices, strict=True)]
         self.sites = parallel_map(next, self._steps)
 
-    def proceed(self, matrices: Matrices) -> None:
+    def proceed(self, matrices: Matrices, leads: bool = False) -> None:
         """To the next site. At the end of the layer there are no sites."""
 
         def step(batch: int) -> Site | None:
+            site = self.sites[batch]
+            outputs = products(site, matrices)
+            if leads and site.ends_branch:
+                self.goals[batch] = self.batches[batch][site.route.rows] + site.route.gains[:, None] * outputs[0]
             try:
-                return self._steps[batch].send(products(self.sites[batch], matrices))
+                return self._steps[batch].send(outputs)
             except StopIteration:
                 return None
 
@@ -67,13 +72,13 @@ def tune_layers(model: Model, targets: Sequence[Target], chunks: Ints, fineness:
             target.put(name, expert * tensor.rows, tensor.read_all())
         return fitted
 
-    with progress("tune", source.decoder.hp.n_layer) as advance:
-        for layer in range(source.decoder.hp.n_layer):
+    with progress("tune", source.network.hp.n_layer) as advance:
+        for layer in range(source.network.hp.n_layer):
             originals, choices = load_layer(model, layer, exact=False), [list[Ints]() for _ in source.batches]
             for stream in (source, *streams):
                 stream.enter(layer, choices)
             while wanted := source.sites:
-                source.proceed(originals)
+                source.proceed(originals, leads=True)
                 for target, stream in zip(targets, streams, strict=True):
                     fitted, expert = fit_site(wanted, target, stream), wanted[0].route.expert
                     stream.proceed({(name, expert): Matrix.pack(tensor) for name, tensor in fitted.items()})
@@ -81,7 +86,7 @@ def tune_layers(model: Model, targets: Sequence[Target], chunks: Ints, fineness:
 
     if "output.weight" in model.tensors:
         for stream in (source, *streams):
-            stream.sites = [stream.decoder.output_site(x) for x in stream.batches]
+            stream.sites = [stream.network.output_site(x) for x in stream.batches]
         for target, stream in zip(targets, streams, strict=True):
             fit_site(source.sites, target, stream)
 
@@ -94,10 +99,6 @@ def _sample(source: _Stream, wanted: Site, stream: _Stream, batch: int) -> Sampl
 
     def catch_up() -> Floats:
         """What this branch must add to bring the residual stream to where the source's now is."""
-        gap = source.batches[batch][rows]
-        gap -= stream.batches[batch][rows]
-        gap /= np.maximum(gains, 1e-6)[:, None]
-        gap -= stream.decoder.vectors.get(site.names[0].replace(".weight", ".bias"), 0)
-        return gap
+        return (source.goals[batch] - stream.batches[batch][rows]) / np.maximum(gains, np.float32(1e-6))[:, None]
 
     return Sample(site.inputs, gains, catch_up)

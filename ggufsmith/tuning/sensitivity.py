@@ -54,10 +54,11 @@ def measure_losses(model: Model, chunks: Ints) -> Losses:
                 for type in candidate_types(tensor)
             }
 
-    table = model.tensors[EMBEDDING]
-    sample = _sampled_rows(table, np.ones(table.rows))
-    for type in losses[EMBEDDING]:
-        losses[EMBEDDING][type] += at_embedding * float(np.mean((decode(encode(sample, type), type) - sample) ** 2))
+    # Tensors that are looked up, and a reranker's head, are judged by their plain error.
+    for name in [name for name in losses if name == EMBEDDING or not measured[name]]:
+        sample = _sampled_rows(model.tensors[name], np.ones(model.tensors[name].rows, np.float32))
+        for type in losses[name]:
+            losses[name][type] += at_embedding * float(np.mean((decode(encode(sample, type), type) - sample) ** 2))
     return {name: {type: loss / (2 * chunks.size) for type, loss in row.items()} for name, row in losses.items()}
 
 

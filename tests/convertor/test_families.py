@@ -7,12 +7,13 @@ import torch
 import transformers
 
 import ggufsmith
-from checkpoints import MODELS, edit_json, edit_weights, reference_logits
+from checkpoints import DECODERS, edit_weights, reference_logits
 from ggufsmith.convertor.families import FAMILIES
 from ggufsmith.core.model import Type
 from ggufsmith.core.reader import read_gguf
 from ggufsmith.quant.tensors import floats_of
 from ggufsmith.runtime.forward import logits_of
+from vocabularies import edit_json
 
 IDS = np.random.default_rng(0).integers(0, 1000, 101)
 
@@ -27,16 +28,28 @@ def converted_bytes(folder):
 
 
 @pytest.mark.usefixtures("isa")
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", DECODERS)
 def test_logits_match_transformers(checkpoint, converted, name):
     assert_matches_transformers(converted(name), checkpoint(name))
 
 
-@pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
-def test_defaults_are_those_of_the_config_class(family):
-    config = transformers.AutoConfig.for_model(family.model_type)
-    assert family.defaults == {key: getattr(config, key) for key in family.defaults}
-    assert config.tie_word_embeddings == family.defaults.get("tie_word_embeddings", False)
+@pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() & transformers.CONFIG_MAPPING.keys()))
+def test_defaults_are_those_of_the_config_class(model_type):
+    config, defaults = transformers.AutoConfig.for_model(model_type).to_dict(), FAMILIES[model_type].defaults
+    rope = config.get("rope_parameters") or {}
+    config |= rope.get("full_attention", rope) | {
+        "num_experts": config.get("num_experts", config.get("num_local_experts"))
+    }
+    assert defaults == {key: config[key] for key in defaults}
+    assert config.get("rope_theta", 1e4) == defaults.get("rope_theta", 1e4)
+    assert config["tie_word_embeddings"] == defaults.get("tie_word_embeddings", "bert" in model_type)
+
+
+@pytest.mark.parametrize(("name", "length"), [("glm-4-9b", 3000), ("phi3", 300), ("gemma3", 300)])
+def test_long_prompts(checkpoint, converted, name, length):
+    ids = np.random.default_rng(0).integers(0, 1000, length)
+    expected = reference_logits(checkpoint(name), ids)
+    assert np.abs(logits_of(read_gguf(converted(name)), ids) - expected).max() < 1e-3 * expected.std()
 
 
 @pytest.mark.parametrize(("dtype", "type"), [(torch.bfloat16, Type.BF16), (torch.float16, Type.F16)])

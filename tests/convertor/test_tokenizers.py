@@ -5,17 +5,19 @@ import random
 import re
 
 import pytest
+import regex
 import sentencepiece
+import tiktoken
 import tokenizers
 import transformers
 from tokenizers import normalizers, pre_tokenizers, processors
 
 import ggufsmith
-from checkpoints import VOCAB, edit_json, sentencepiece_model
+from ggufsmith.checks.tokens import AWKWARD_TEXTS, check_tokens
 from ggufsmith.convertor.vocab import splitting
-from ggufsmith.runtime.tokenizer import Tokenizer
-from ggufsmith.stages.source import open_source
-from ggufsmith.stages.token_check import AWKWARD_TEXTS, check_tokens
+from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
+from ggufsmith.source import open_source
+from vocabularies import VOCAB, byte_ranks, edit_json, sentencepiece_model
 
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
@@ -48,7 +50,7 @@ def ours(folder):
 
 def token_check(folder):
     source = open_source(folder)
-    return check_tokens(source.model, source)
+    return check_tokens(Tokenizer(source.model), source)
 
 
 def assert_llama_cpp_agrees(llama_cpp, folder, text):
@@ -61,12 +63,12 @@ def assert_llama_cpp_agrees(llama_cpp, folder, text):
         assert ggufsmith.tokenize(file, folder / "text.txt", parse_special=not flags).ids == expected
 
 
-@pytest.mark.parametrize(("patterns", "name"), splitting._NAMES.items(), ids=splitting._NAMES.values())
+@pytest.mark.parametrize(("patterns", "name"), splitting.NAMES.items(), ids=splitting.NAMES.values())
 def test_each_known_way_to_split_words(llama_cpp, copy_of, patterns, name):
     folder = copy_of("granite")
     edit_tokenizer(folder, pre_tokenizer=split_by(*patterns), edit=lambda t: t.add_tokens(["<think>", "   "]))
     assert ggufsmith.inspect(folder).metadata["tokenizer.ggml.pre"] == name
-    assert token_check(folder).failure is None
+    assert token_check(folder)[0].status == "passed"
     assert_llama_cpp_agrees(llama_cpp, folder, "".join(jumbles("<|turn|>", "<think>")))
 
 
@@ -104,7 +106,7 @@ def test_a_sentencepiece_model(llama_cpp, copy_of, options):
     edit_json(folder / "added_tokens.json", **{"<tool>": VOCAB + 1})
     edit_json(folder / "tokenizer_config.json", add_bos_token=False)
     assert ours(folder)("<tool></s>") == [VOCAB + 1, 2]
-    assert (token_check(folder).failure, token_check(folder).differences) == (None, [])
+    assert [(check.status, differences) for check, differences in [token_check(folder)]] == [("passed", [])]
     assert_llama_cpp_agrees(llama_cpp, folder, "".join(jumbles("</s>", "<tool>")))
 
 
@@ -116,9 +118,9 @@ def test_sentencepiece_with_only_tokenizer_json(llama_cpp, copy_of):
     encode = ours(folder)
     for text in jumbles():
         assert encode("a" + text) == source.encode("a" + text)
-    check = token_check(folder)
-    assert check.failure is None
-    assert [difference.split()[0] for difference in check.differences] == ["Metaspace's"]
+    check, differences = token_check(folder)
+    assert check.status == "passed"
+    assert [difference.split()[0] for difference in differences] == ["Metaspace's"]
     assert_llama_cpp_agrees(llama_cpp, folder, "".join(jumbles("</s>")))
 
 
@@ -134,17 +136,17 @@ INEXPRESSIBLE = {
 def test_what_gguf_cannot_express_is_named_and_passes(copy_of, name):
     folder = copy_of("granite")
     edit_tokenizer(folder, **INEXPRESSIBLE[name])
-    check = token_check(folder)
-    assert check.failure is None
-    assert [name in difference for difference in check.differences] == [True]
+    check, differences = token_check(folder)
+    assert check.status == "passed"
+    assert [name in difference for difference in differences] == [True]
 
 
 def test_sentencepiece_s_own_normalisation_is_named(copy_of):
     folder = copy_of("llama-spm")
     (folder / "tokenizer.model").write_bytes(sentencepiece_model(normalization_rule_name="nmt_nfkc"))
-    check = token_check(folder)
-    assert check.failure is None
-    assert ["normalisation" in difference for difference in check.differences] == [True]
+    check, differences = token_check(folder)
+    assert check.status == "passed"
+    assert ["normalisation" in difference for difference in differences] == [True]
 
 
 @pytest.mark.parametrize("fault", [{"pre": "falcon"}, {"add_bos_token": True}, {"merges": ["a b"]}], ids=str)
@@ -153,7 +155,7 @@ def test_any_other_difference_fails_even_beside_a_named_one(copy_of, fault):
     edit_tokenizer(folder, normalizer=normalizers.NFC())
     source = open_source(folder)
     source.model.metadata.update({f"tokenizer.ggml.{key}": value for key, value in fault.items()})
-    assert "token ids differ" in check_tokens(source.model, source).failure
+    assert "token ids differ" in check_tokens(Tokenizer(source.model), source)[0].detail
 
 
 def test_an_unknown_pre_tokenizer_is_refused(copy_of):
@@ -173,3 +175,57 @@ def test_stop_tokens_and_chat_templates(copy_of):
     assert (keys["tokenizer.chat_template"], keys["tokenizer.chat_template.tool_use"]) == ("a", "b")
     (folder / "chat_template.jinja").write_text("{{ c }}\r\n", "utf-8-sig", newline="")
     assert ggufsmith.inspect(folder).metadata["tokenizer.chat_template"] == "{{ c }}\n"
+
+
+@pytest.mark.parametrize("name", ["bert", "xlm-roberta", "rwkv6", "glm-4-9b", "chatglm3", "internlm2", "falcon-7b"])
+def test_other_families_agree_with_their_source_and_llama_cpp(llama_cpp, copy_of, name):
+    source, encode = open_source(folder := copy_of(name)), ours(folder)
+    vocabulary = source.conversion.vocabulary
+    expected = vocabulary.encoder(vocabulary.limits)
+    for text in jumbles():
+        assert encode(text) == expected(text)
+    # Older builds of llama.cpp keep WordPiece's combining marks.
+    text = regex.sub(r"\p{M}", "", "".join(jumbles())) if name == "bert" else "".join(jumbles())
+    assert_llama_cpp_agrees(llama_cpp, folder, text)
+
+
+@pytest.mark.parametrize("name", ["bert", "xlm-roberta", "falcon-7b"])
+def test_ordinary_text_gets_exactly_the_source_s_ids(checkpoint, name):
+    source, encode = tokenizers.Tokenizer.from_file(str(checkpoint(name) / "tokenizer.json")), ours(checkpoint(name))
+    for text in ("Café au lait,  twice.\nThen: tea?", "日本 ёж"):
+        assert encode(text) == source.encode(text).ids
+
+
+def test_a_word_list_gives_the_same_file_as_tokenizer_json(copy_of, converted):
+    edit_tokenizer(folder := copy_of("bert")).model.save(str(folder))
+    (folder / "tokenizer.json").unlink()
+    assert ggufsmith.convert(folder, folder / "out.gguf", "F32").path.read_bytes() == converted("bert").read_bytes()
+
+
+def test_tiktoken_ranks_give_tiktoken_s_ids(checkpoint):
+    source = tiktoken.Encoding("test", pat_str=LLAMA3_PATTERN, mergeable_ranks=byte_ranks(), special_tokens={})
+    encode = ours(checkpoint("glm-4-9b"))
+    for text in jumbles():
+        assert encode(text) == source.encode(text)
+
+
+@pytest.mark.parametrize(
+    ("name", "prefix", "ids", "user"),
+    [
+        ("glm-4-9b", "[gMASK]<sop>", [VOCAB + 1, VOCAB + 2], VOCAB + 3),
+        ("chatglm3", "[gMASK]sop", [VOCAB + 1, VOCAB + 3], VOCAB + 6),
+    ],
+)
+def test_glm_s_prefix_comes_from_the_template_and_the_user_tag_ends_a_turn(converted, name, prefix, ids, user):
+    keys = ggufsmith.inspect(converted(name)).metadata
+    assert keys["tokenizer.chat_template"].startswith(prefix)
+    assert ggufsmith.tokenize(converted(name), text=prefix + "<|user|>").ids == [*ids, user]
+    assert keys["tokenizer.ggml.eot_token_id"] == user
+
+
+def test_code_llama_s_infill_tokens(copy_of):
+    folder, pieces = copy_of("llama-spm"), ("▁<PRE>", "▁<MID>", "▁<SUF>", "▁<EOT>")
+    added = {VOCAB - 1 + i: {"content": piece, "special": True} for i, piece in enumerate(pieces)}
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=added)
+    keys = ggufsmith.inspect(folder).metadata
+    assert [keys[f"tokenizer.ggml.{role}_token_id"] for role in ("fim_pre", "fim_mid", "fim_suf", "eot")] == list(added)

@@ -4,15 +4,18 @@ import torch
 import transformers
 
 import ggufsmith
-from checkpoints import VOCAB, byte_level_json
 from ggufsmith.core.reader import read_gguf
 from ggufsmith.quant.presets import PRESETS, find_preset
 from ggufsmith.quant.tensors import floats_of
+from vocabularies import VOCAB, byte_level_json
 
 _NARROW = {"vocab_size": VOCAB, "hidden_size": 256, "intermediate_size": 32, "num_attention_heads": 4, "head_dim": 8}
 DEEP = {
     "grouped": transformers.LlamaConfig(**_NARROW, num_hidden_layers=17, num_key_value_heads=1),
     "70B": transformers.LlamaConfig(**_NARROW, num_hidden_layers=80, num_key_value_heads=2),
+    "falcon": transformers.FalconConfig(
+        vocab_size=VOCAB, hidden_size=256, num_attention_heads=4, num_hidden_layers=16, ffn_hidden_size=256
+    ),
     "8 experts": transformers.GraniteMoeConfig(**_NARROW | {"intermediate_size": 32}, num_hidden_layers=3),
 }
 
@@ -24,12 +27,17 @@ def assert_same_choices(llama_cpp, source, text, folder, presets):
         ggufsmith.quantize(source, preset, folder / "ours.gguf", imatrix=imatrix)
         theirs, ours = read_gguf(folder / "theirs.gguf"), read_gguf(folder / "ours.gguf")
         assert {n: t.type for n, t in ours.tensors.items()} == {n: t.type for n, t in theirs.tensors.items()}, preset
-        assert ours.metadata.keys() == theirs.metadata.keys()
+        assert (
+            ours.metadata.keys() ^ theirs.metadata.keys() == {"ggufsmith.effort"}
+            or not PRESETS[preset].uses_calibration
+        )
         assert ours.metadata["general.file_type"] == theirs.metadata["general.file_type"]
         yield read_gguf(source), read_gguf(imatrix), ours, theirs
 
 
-@pytest.mark.parametrize("name", ["llama", "llama-spm", "gpt2", "granitemoe"])
+@pytest.mark.parametrize(
+    "name", ["llama", "llama-spm", "gpt2", "granitemoe", "falcon-7b", "qwen2-moe", "rwkv6", "bert-reranker"]
+)
 def test_types_are_llama_quantize_s_and_the_weighted_error_is_no_larger(llama_cpp, converted, text, tmp_path, name):
     presets = PRESETS if name == "llama" else ["Q2_K", "Q3_K_M", "Q4_0", "Q4_K_M", "Q5_K_S", "Q6_K", "IQ4_XS"]
     for source, imatrix, *files in assert_same_choices(llama_cpp, converted(name), text, tmp_path, presets):
@@ -50,7 +58,7 @@ def test_the_rules_for_deep_and_sparse_models(llama_cpp, text, tmp_path, name):
     transformers.AutoModelForCausalLM.from_config(DEEP[name]).save_pretrained(tmp_path / "model")
     (tmp_path / "model" / "tokenizer.json").write_text(byte_level_json(), "utf-8")
     source = ggufsmith.convert(tmp_path / "model", tmp_path / "model.gguf").path
-    presets = ["Q2_K", "Q2_K_S", "Q3_K_M", "Q4_0", "Q4_K_S", "Q4_K_M", "Q5_0", "Q5_K_M", "IQ4_NL"]
+    presets = ["Q2_K", "Q2_K_S", "Q3_K_M", "Q3_K_L", "Q4_0", "Q4_K_S", "Q4_K_M", "Q5_0", "Q5_K_M", "IQ4_NL"]
     assert len(list(assert_same_choices(llama_cpp, source, text, tmp_path, presets))) == len(presets)
 
 

@@ -4,9 +4,10 @@ import numpy as np
 import pytest
 
 import ggufsmith
-from checkpoints import MODELS
+from checkpoints import DECODERS
 from ggufsmith.core.reader import read_gguf
 from ggufsmith.quant.imatrix import Imatrix
+from ggufsmith.quant.presets import output_name
 
 RUN = ("-c", 64, "--chunks", 6, "-t", 1, "-ub", 16)  # larger batches would go to BLAS, where a build has it
 
@@ -15,7 +16,7 @@ def number(pattern, output):
     return float(re.search(pattern + r"\s*(-?[\d.]+)", output)[1])
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", DECODERS)
 def test_perplexity_of_each_family(llama_cpp, converted, text, name):
     output = llama_cpp("perplexity", "-m", converted(name), "-f", text, *RUN, ending="Final estimate")
     ours = ggufsmith.evaluate(converted(name), text, chunks=6, context=64)
@@ -39,13 +40,24 @@ def test_divergence_of_quantized_files(llama_cpp, converted, text, tmp_path, pre
     assert 100 * ours.top1 == pytest.approx(number("Same top p:", output), abs=4)
 
 
-@pytest.mark.parametrize("name", ["llama-spm", "gpt2", "granitemoe"])
+@pytest.mark.parametrize("name", ["llama-spm", "gpt2", "granitemoe", "glm-4-9b", "falcon-40b"])
 def test_the_imatrix(llama_cpp, converted, text, tmp_path, name):
-    llama_cpp("imatrix", "-m", converted(name), "-f", text, "-o", tmp_path / "theirs.gguf", *RUN)
+    llama_cpp("imatrix", "-m", converted(name), "-f", text, "-o", tmp_path / "theirs.gguf", *RUN, "-ub", 512)
     ggufsmith.imatrix(converted(name), tmp_path / "ours.gguf", text, chunks=6, context=64)
     ours, theirs = (Imatrix.from_model(read_gguf(tmp_path / f"{side}.gguf")) for side in ("ours", "theirs"))
-    assert ours.entries.keys() - theirs.entries.keys() == {"token_embd.weight"}
+    assert ours.entries.keys() - theirs.entries.keys() == {output_name(read_gguf(converted(name)))}
     assert (ours.chunk_count, ours.chunk_size) == (theirs.chunk_count, theirs.chunk_size)
     for key, entry in theirs.entries.items():
         np.testing.assert_allclose(ours.entries[key].counts, entry.counts, atol=2)  # a near tie may route either way
         assert np.abs(ours.entries[key].sums / entry.sums - 1).mean() < 0.01
+
+
+@pytest.mark.parametrize("name", [name for name in DECODERS if name != "glm-4-9b"])  # which is slow, being wide
+def test_a_tuned_file_of_each_family(llama_cpp, converted, text, tmp_path, name):
+    file = ggufsmith.quantize(
+        converted(name), "Q5_K_M", tmp_path / "file.gguf", effort="tuned", chunks=4, context=64
+    ).path
+    output = llama_cpp("perplexity", "-m", file, "-f", text, *RUN, ending="Final estimate")
+    ours = ggufsmith.evaluate(file, text, base=converted(name), chunks=6, context=64)
+    assert ours.perplexity == pytest.approx(number("Final estimate: PPL =", output), 0.02)  # of only 186 tokens
+    assert ours.kld < 0.1

@@ -1,13 +1,13 @@
 import numpy as np
 import pytest
 import torch
-import transformers
 
+from checkpoints import reference_model
 from ggufsmith.core.reader import read_gguf
 from ggufsmith.runtime.backward import walk_back
 
 
-@pytest.mark.parametrize("name", ["llama-biases", "gpt2", "granite"])
+@pytest.mark.parametrize("name", ["llama-biases", "gpt2", "granite", "qwen3", "gemma3"])
 def test_gradients_match_torch(checkpoint, converted, name):
     ids, rows = np.random.default_rng(1).integers(0, 1000, (2, 70)), {}
 
@@ -16,7 +16,7 @@ def test_gradients_match_torch(checkpoint, converted, name):
 
     at_embedding = walk_back(read_gguf(converted(name)), ids, visit)
 
-    model = transformers.AutoModelForCausalLM.from_pretrained(checkpoint(name))
+    model = reference_model(checkpoint(name))
     embedded = model.get_input_embeddings()(torch.tensor(ids)).detach().requires_grad_()
     outputs, module = [], "transformer.h.0.mlp.c_fc" if name == "gpt2" else "model.layers.0.mlp.up_proj"
     model.get_submodule(module).register_forward_hook(lambda module, inputs, output: outputs.append(output))
@@ -24,7 +24,8 @@ def test_gradients_match_torch(checkpoint, converted, name):
     draws = torch.tensor(np.random.default_rng(0).random((ids.size, 1)))
     drawn = torch.searchsorted(log_probs.detach().double().exp().cumsum(-1), draws)
     (at_up,) = torch.autograd.grad(log_probs.gather(1, drawn).sum(), outputs, retain_graph=True)
-    np.testing.assert_allclose(rows["blk.0.ffn_up.weight"], at_up.square().sum((0, 1)), 0.1)
-    if name != "granite":  # which scales the embedding in place
+    # A few draws fall on the other side of a boundary, since our output matrix runs in 16 bits.
+    assert np.median(np.abs(rows["blk.0.ffn_up.weight"] / at_up.square().sum((0, 1)).numpy() - 1)) < 0.02
+    if name not in ("granite", "gemma3"):  # which scale the embedding
         (expected,) = torch.autograd.grad(log_probs.gather(1, drawn).sum(), embedded)
         assert at_embedding == pytest.approx(expected.square().sum().item(), 0.01)

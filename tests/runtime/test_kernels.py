@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy.special import log_softmax, softmax
+from scipy.special import expit, log_softmax, softmax
 
 from ggufsmith.core.model import Tensor, Type
 from ggufsmith.quant.codec import FLOAT_TYPES, decode, encode
@@ -54,21 +54,48 @@ def test_norms(centre):
     np.testing.assert_allclose(ops.normalise(x, weight, 0.1, centre), expected, atol=1e-5)
 
 
-def test_activations():
-    x, gate = normal(3, 75) * np.float32([[1], [5], [100]]), normal(3, 75, seed=1) * 30
-    gelu = 0.5 * x * (1 + np.tanh(np.sqrt(2 / np.pi) * (x + 0.044715 * x**3)))
-    np.testing.assert_allclose(ops.activate(x.copy()), gelu, 1e-5, 1e-6)
-    np.testing.assert_allclose(ops.activate(x.copy(), gate), x * gate / (1 + np.exp(-gate.astype(float))), 1e-5, 1e-6)
+@pytest.mark.parametrize("gelu", [False, True])
+def test_activations(gelu):
+    x, gate = normal(3, 75), normal(3, 75, seed=1) * np.float32([[1], [5], [100]])
+    slope = 2 * np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3) if gelu else gate
+    expected = gate * expit(slope.astype(float))
+    np.testing.assert_allclose(ops.activate(x.copy(), gate, gelu), x * expected, 1e-4, 1e-6)
+    np.testing.assert_allclose(ops.activate(gate, None, gelu), expected, 1e-4, 1e-6)
 
 
-@pytest.mark.parametrize(("length", "heads", "kv_heads", "size"), [(1, 1, 1, 2), (77, 6, 2, 20), (13, 2, 2, 270)])
-def test_attention(length, heads, kv_heads, size):
+@pytest.mark.parametrize("halves", [False, True])
+def test_rope(halves):
+    x, angles = normal(2, 5, 3, 26), normal(5, 11)
+    first, second = (slice(0, 11), slice(11, 22)) if halves else (slice(0, 22, 2), slice(1, 22, 2))
+    expected, turned = x.copy(), (x[..., first] + 1j * x[..., second]) * np.exp(1j * angles)[:, None]
+    expected[..., first], expected[..., second] = turned.real, turned.imag
+    ops.rotate(x.reshape(10, -1), ops.Rope(np.cos(angles), np.sin(angles), 26, halves))
+    np.testing.assert_allclose(x, expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(("length", "heads", "kv_heads", "size"), [(1, 1, 1, 2), (150, 6, 2, 20), (13, 2, 2, 270)])
+@pytest.mark.parametrize(("window", "cap", "causal"), [(999, 0, True), (999, 0, False), (9, 3, True), (1, 50, True)])
+def test_attention(length, heads, kv_heads, size, window, cap, causal):
     q, k, v = (normal(2, length, n, size, seed=i) for i, n in enumerate((heads, kv_heads, kv_heads)))
     keys, values = (a.repeat(heads // kv_heads, axis=2) for a in (k, v))
-    scores = 0.3 * np.einsum("bqhd,bkhd->bhqk", q, keys) + np.triu(np.full((length, length), -np.inf), 1)
+    scores, back = 0.3 * np.einsum("bqhd,bkhd->bhqk", q, keys), np.arange(length)[:, None] - np.arange(length)
+    scores = np.where((back >= window) | (causal & (back < 0)), -np.inf, cap * np.tanh(scores / cap) if cap else scores)
     expected = np.einsum("bhqk,bkhd->bqhd", softmax(scores, axis=-1), values)
-    mixed = ops.attend(*(a.reshape(2 * length, -1) for a in (q, k, v)), length, size, 0.3)
-    np.testing.assert_allclose(mixed.reshape(q.shape), expected, atol=3e-5)
+    how = ops.Attention(length, size, 0.3, window, cap, causal)
+    mixed = ops.attend(*(a.reshape(2 * length, -1) for a in (q, k, v)), how)
+    np.testing.assert_allclose(mixed.reshape(q.shape), expected, atol=5e-5)
+
+
+@pytest.mark.parametrize("size", [5, 64, 70])
+def test_wkv(size):
+    (r, k, v, w), bonus = (normal(2, 9, 3, size, seed=i) for i in range(4)), normal(3, size)
+    state, expected = 0, np.empty_like(r)
+    for t in range(9):
+        kv = k[:, t, :, :, None] * v[:, t, :, None, :]
+        expected[:, t] = np.einsum("bhi,bhij->bhj", r[:, t], state + bonus[..., None] * kv)
+        state = np.exp(-np.exp(w[:, t, :, :, None])) * state + kv
+    out = ops.wkv(*(a.reshape(18, -1) for a in (r, k, v, w)), bonus, 9)
+    np.testing.assert_allclose(out.reshape(r.shape), expected, atol=1e-4)
 
 
 def test_log_softmax_and_divergence():

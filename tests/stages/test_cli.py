@@ -7,8 +7,9 @@ import torch
 from click.testing import CliRunner
 
 import ggufsmith
-from checkpoints import edit_json, edit_weights
+from checkpoints import edit_weights
 from ggufsmith.cli import main
+from vocabularies import edit_json
 
 
 def run(*arguments):
@@ -61,7 +62,7 @@ BAD_CHECKPOINTS = {
     "unknown architecture MambaForCausalLM": config(model_type="mamba", architectures=["MambaForCausalLM"]),
     "unknown architecture GraniteForTokenClassification": config(architectures=["GraniteForTokenClassification"]),
     "hidden_act is 'relu'": config(hidden_act="relu"),
-    "no 'dynamic' rope scaling": config(rope_scaling={"type": "dynamic", "factor": 2.0}),
+    "no 'spiral' rope scaling": config(rope_scaling={"type": "spiral", "factor": 2.0}),
     "already quantized with gptq": config(quantization_config={"quant_method": "gptq"}),
     "hidden_size is 'wide'": config(hidden_size="wide"),
     "the config implies (128, 64)": config(intermediate_size=128),

@@ -12,7 +12,7 @@ from ggufsmith.core.model import Type
 from ggufsmith.core.reader import read_gguf
 from ggufsmith.quant.presets import is_quantizable
 from ggufsmith.quant.tensors import floats_of
-from ggufsmith.stages.source import CALIBRATION_TEXT
+from ggufsmith.source import CALIBRATION_TEXT
 
 CALIBRATION = {"text_file": CALIBRATION_TEXT, "chunks": 64, "context": 64}
 QUICK = CALIBRATION | {"chunks": 8}
@@ -27,7 +27,15 @@ def types_of(file):
 
 
 @pytest.mark.parametrize(
-    ("name", "preset"), [("llama", "Q2_K"), ("gpt2", "Q4_K_M"), ("granitemoe", "IQ4_XS"), ("llama-biases", "Q4_0")]
+    ("name", "preset"),
+    [
+        ("llama", "Q2_K"),
+        ("gpt2", "Q4_K_M"),
+        ("granitemoe", "IQ4_XS"),
+        ("llama-biases", "Q4_0"),
+        ("glm4", "Q4_0"),
+        ("rwkv6", "Q4_0"),
+    ],
 )
 def test_each_effort_loses_less_on_held_out_text(converted, tmp_path, name, preset):
     fast, tuned, best = (
@@ -66,6 +74,7 @@ def test_huge_features_before_a_tied_head_are_folded_away(copy_of, tmp_path):
     fast, tuned = (ggufsmith.quantize(folder, "Q6_K", tmp_path / e, effort=e, **QUICK) for e in ("fast", "tuned"))
     assert divergence(tuned, folder) < 0.1 * divergence(fast, folder)
     assert floats_of(read_gguf(tuned.path).tensors["output_norm.bias"])[7] < 10
+    assert ggufsmith.verify(tuned.path, folder).passed
 
 
 @pytest.mark.parametrize("limit", [{"size": "900kB"}, {"size": 1_300_000}, {"bpw": 3.8}], ids=str)

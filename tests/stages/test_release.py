@@ -10,7 +10,7 @@ from click.testing import CliRunner
 import ggufsmith
 from ggufsmith.cli import main
 from ggufsmith.core.reader import read_gguf
-from ggufsmith.stages.source import CALIBRATION_TEXT, EVALUATION_TEXT
+from ggufsmith.source import CALIBRATION_TEXT, EVALUATION_TEXT
 
 QUICK = {"chunks": 4, "eval_chunks": 24, "context": 64}
 
@@ -64,21 +64,28 @@ def one_expert_shuffled(data):
         ("output_norm.weight", lambda data: (data.view(np.float32) * 5).view(np.uint8), "KL divergence is"),
     ],
 )
-def test_a_file_damaged_on_disk_fails_and_is_not_kept(checkpoint, tmp_path, monkeypatch, tensor, damage, cause):
+def test_a_file_damaged_on_disk_fails_and_does_not_get_its_name(
+    checkpoint, tmp_path, monkeypatch, tensor, damage, cause
+):
     stage = importlib.import_module("ggufsmith.stages.release")
-    validate = stage.validate
+    validate = stage._validate
 
-    def damage_then_validate(files, *rest):
+    def damage_then_validate(base, files, *rest):
         stored = read_gguf(files["Q4_K_M"]).tensors[tensor].read_all()
         files["Q4_K_M"].write_bytes(files["Q4_K_M"].read_bytes().replace(stored.tobytes(), damage(stored).tobytes()))
-        return validate(files, *rest)
+        return validate(base, files, *rest)
 
-    monkeypatch.setattr(stage, "validate", damage_then_validate)
+    monkeypatch.setattr(stage, "_validate", damage_then_validate)
     options = ["-t", "Q4_K_M,Q8_0", "-o", str(tmp_path), "-c", "64", "--chunks", "4", "--eval-chunks", "2"]
     result = CliRunner().invoke(main, ["release", str(checkpoint("granitemoe")), *options])
     assert result.exit_code == 1
     assert f"Q4_K_M failed: {cause}" in result.stdout
-    assert {path.name for path in tmp_path.iterdir()} == {"granitemoe-Q8_0.gguf", "README.md", "report.json"}
+    assert {path.name for path in tmp_path.iterdir()} == {
+        "granitemoe-Q4_K_M.gguf.failed",
+        "granitemoe-Q8_0.gguf",
+        "README.md",
+        "report.json",
+    }
     assert [file["passed"] for file in json.loads((tmp_path / "report.json").read_text())["files"]] == [False, True]
 
 

@@ -32,7 +32,7 @@ def plain_name(name: str) -> str:
     return re.sub(r"[^\w.+-]+", "-", name).strip(".-") or "model"
 
 
-def open_source(source: StrPath, weights: bool = True) -> Source:
+def open_source(source: StrPath, adapter_base: StrPath | None = None, weights: bool = True) -> Source:
     """Without `weights`, a checkpoint's are neither read nor downloaded."""
     path = Path(source)
     if path.is_file() or (path.suffix.lower() == ".gguf" and not path.is_dir()):
@@ -40,7 +40,7 @@ def open_source(source: StrPath, weights: bool = True) -> Source:
         return Source(read_gguf(path), plain_name(name), None)
     from ggufsmith.convertor.conversion import convert_checkpoint
 
-    conversion = convert_checkpoint(str(source), weights)
+    conversion = convert_checkpoint(str(source), weights, None if adapter_base is None else str(adapter_base))
     return Source(conversion.model, plain_name(conversion.location.name), conversion)
 
 
@@ -60,9 +60,9 @@ def weights_of(source: Source, full_precision: bool = False) -> Model:
 def chunks_for(model: Model, path: Path, context: int | None, count: int | None) -> Ints:
     """A model with learned positions gets no longer a default context than it has positions."""
     from ggufsmith.runtime.chunks import read_chunks
-    from ggufsmith.runtime.tokenizer import Tokenizer
+    from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
 
     if context is None:
         positions = model.tensors.get("position_embd.weight")
         context = min(CONTEXT, positions.rows) if positions else CONTEXT
-    return read_chunks(Tokenizer(model), path, context, count)
+    return read_chunks(Tokenizer(model), path, context, count, framed=not model.get(".attention.causal", bool, True))

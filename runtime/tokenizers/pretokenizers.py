@@ -1,7 +1,8 @@
 """How llama.cpp cuts text into words before byte-level BPE, for each value of `tokenizer.ggml.pre`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
+from itertools import chain
 
 import regex
 
@@ -15,20 +16,8 @@ class Pretokenizer:
     def split(self, text: str) -> Iterable[str]:
         words: Iterable[str] = [text]
         for pattern in self.patterns:
-            words = _isolate(regex.compile(pattern), words)
+            words = filter(None, chain.from_iterable(map(regex.compile(f"({pattern})").splititer, words)))
         return words
-
-
-def _isolate(pattern: "regex.Pattern[str]", pieces: Iterable[str]) -> Iterator[str]:
-    for piece in pieces:
-        end = 0
-        for match in pattern.finditer(piece):
-            if match.start() > end:
-                yield piece[end : match.start()]
-            end = match.end()
-            yield match.group()
-        if end < len(piece):
-            yield piece[end:]
 
 
 _ENDING = r"'(?:[sStTmMdD]|[rRvV][eE]|[lL][lL])"
@@ -52,7 +41,7 @@ _TRIPLES = "[0-9]{3}"
 _BY_NAMES = {
     "default": Pretokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", _TRIPLES)),
     "falcon": Pretokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, _TRIPLES)),
-    "gpt-2 phi-2 mpt olmo jais gigachat mellum a.x-4.0 trillion granite-docling": Pretokenizer((_GPT2,)),
+    "gpt-2 roberta-bpe phi-2 mpt olmo jais gigachat mellum a.x-4.0 trillion granite-docling": Pretokenizer((_GPT2,)),
     "smollm starcoder refact command-r codeshell exaone minerva-7b": Pretokenizer((r"\p{N}", _GPT2)),
     "llama-bpe llama3 llama-v3 falcon3 pixtral midm-2.0": Pretokenizer((_words(3),), True, True),
     "dbrx smaug-bpe glm4 chatglm-bpe": Pretokenizer((_words(3),)),

@@ -1,14 +1,15 @@
 """Does a file tokenize awkward text as its source does?"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from functools import cache
+from operator import ne
 
 from gguf import TokenType
 
+from ggufsmith.checks.check import Check
 from ggufsmith.core.files import read_text
-from ggufsmith.core.model import Model
-from ggufsmith.runtime.tokenizer import Tokenizer
-from ggufsmith.stages.source import EVALUATION_TEXT, Source
+from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
+from ggufsmith.source import EVALUATION_TEXT, Source
 
 AWKWARD_TEXTS = (
     "", " ", "   ", "\n", "\n\n\n", "\t", "\r\n", " leading space", "trailing space ", "two  and   three    spaces",
@@ -25,34 +26,32 @@ AWKWARD_TEXTS = (
 _ADDED_TOKENS_TRIED = 300
 
 
-@dataclass(frozen=True)
-class TokenCheck:
-    texts: int
-    failure: str | None
-    differences: list[str]  # from the source tokenizer, which no GGUF key can express
-
-
-def check_tokens(file: Model, source: Source) -> TokenCheck:
-    texts, encode = [*AWKWARD_TEXTS, *read_text(EVALUATION_TEXT).split("\n\n")], Tokenizer(file).encode
+def check_tokens(tokenizer: Tokenizer, source: Source) -> tuple[Check, list[str]]:
+    """Also names the source's rules that showed, and that no GGUF key can express."""
+    texts, encode = [*AWKWARD_TEXTS, *read_text(EVALUATION_TEXT).split("\n\n")], tokenizer.encode
     if source.conversion is None:
-        return TokenCheck(len(texts), _first_mismatch(texts, encode, Tokenizer(source.model).encode), [])
+        return _compare(texts, encode, Tokenizer(source.model).encode), []
 
     vocabulary = source.conversion.vocabulary
     added = [t.text for t in vocabulary.tokens.values() if t.type in (TokenType.CONTROL, TokenType.USER_DEFINED)]
     for token in added[:: -(-len(added) // _ADDED_TOKENS_TRIED) or 1]:
         texts += [token, f"a{token}b {token} c\n{token}\n{token}{token}"]
     # With every inexpressible rule taken out of the source, no difference at all may remain.
-    expressible = vocabulary.encoder(vocabulary.limits)
+    expressible = cache(vocabulary.encoder(vocabulary.limits))
     differences = [
         limit
         for limit in vocabulary.limits
-        if _first_mismatch(texts, expressible, vocabulary.encoder([x for x in vocabulary.limits if x != limit]))
+        if any(
+            map(
+                ne,
+                map(expressible, texts),
+                map(vocabulary.encoder([x for x in vocabulary.limits if x != limit]), texts),
+            )
+        )
     ]
-    return TokenCheck(len(texts), _first_mismatch(texts, encode, expressible), differences)
+    return _compare(texts, encode, expressible), differences
 
 
-def _first_mismatch(
-    texts: list[str], ours: Callable[[str], list[int]], theirs: Callable[[str], list[int]]
-) -> str | None:
-    wrong = next((text for text in texts if ours(text) != theirs(text)), None)
-    return None if wrong is None else f"token ids differ from the source's on {wrong[:60]!r}"
+def _compare(texts: list[str], ours: Callable[[str], list[int]], theirs: Callable[[str], list[int]]) -> Check:
+    wrong = next((repr(text[:60]) for text in texts if ours(text) != theirs(text)), None)
+    return Check.of("token ids", wrong and f"token ids differ from the source's on {wrong}", f"{len(texts)} texts")

@@ -1,0 +1,85 @@
+"""Qwen2, with biases on Q, K and V; Qwen3, with norms on Q and K; and their forms with experts."""
+
+from dataclasses import replace
+from functools import partial
+
+from ggufsmith.convertor import parts
+from ggufsmith.convertor.config import Config
+from ggufsmith.convertor.family import Family, Keys, Tensors
+from ggufsmith.convertor.weights.checkpoint import Checkpoint
+from ggufsmith.convertor.weights.reshape import (
+    reshaped,
+)
+
+
+def moe_keys(config: Config, renormalises: bool) -> Keys:
+    config.require("decoder_sparse_step", 1)
+    config.require("mlp_only_layers", [])
+    config.require("norm_topk_prob", renormalises)
+    keys = parts.decoder_keys(config, square=not renormalises) | parts.expert_keys(config)
+    return keys | {"expert_feed_forward_length": config.size("moe_intermediate_size")}
+
+
+def shared_gate(config: Config, checkpoint: Checkpoint, layer: str) -> Tensors:
+    width = config.size("hidden_size")
+    yield (
+        "ffn_gate_inp_shexp.weight",
+        reshaped(checkpoint.take(layer + "mlp.shared_expert_gate.weight", 1, width), width),
+    )
+
+
+_SHARED_SIZE = "shared_expert_intermediate_size"
+_SHARED = parts.mlp(module="mlp.shared_expert", suffix="_shexp", size=_SHARED_SIZE)
+_EXPERTS = parts.experts("moe_intermediate_size")
+_BIASED, _NORMED = parts.attention(output_bias=False), parts.attention(output_bias=False, qk_norm=True)
+_COMMON = {**parts.LLAMA_DEFAULTS, "vocab_size": 151936, "max_position_embeddings": 32768, "use_sliding_window": False}
+_MOE = {**_COMMON, "hidden_size": 2048, "num_hidden_layers": 24, "norm_topk_prob": False}
+
+QWEN2 = Family(
+    model_type="qwen2",
+    architecture="qwen2",
+    classes=("Qwen2ForCausalLM", "Qwen2Model"),
+    keys=partial(parts.decoder_keys, square=True),
+    tensors=parts.decoder(parts.PRE_NORMS, _BIASED, parts.mlp()),
+    defaults={**_COMMON, "intermediate_size": 22016, "num_key_value_heads": 32},
+    standard_fields=lambda config: {"attention_bias": config.get("qkv_bias", True)},
+    differences=parts.ignored_window,
+)
+
+QWEN2_MOE = replace(
+    QWEN2,
+    model_type="qwen2_moe",
+    architecture="qwen2moe",
+    classes=("Qwen2MoeForCausalLM", "Qwen2MoeModel"),
+    keys=lambda config: moe_keys(config, False) | {"expert_shared_feed_forward_length": config.size(_SHARED_SIZE)},
+    tensors=lambda *source: parts.with_output(parts.decoder(parts.PRE_NORMS, _BIASED, _EXPERTS, _SHARED, shared_gate)(*source)),
+    defaults={
+        **_MOE, "intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 16,
+        "moe_intermediate_size": 1408, _SHARED_SIZE: 5632, "num_experts": 60, "num_experts_per_tok": 4,
+    },
+)  # fmt: skip
+
+QWEN3 = Family(
+    model_type="qwen3",
+    architecture="qwen3",
+    classes=("Qwen3ForCausalLM", "Qwen3Model"),
+    keys=parts.decoder_keys,
+    tensors=parts.decoder(parts.PRE_NORMS, _NORMED, parts.mlp()),
+    defaults={**QWEN2.defaults, "head_dim": 128},
+    differences=parts.ignored_window,
+)
+
+QWEN3_MOE = replace(
+    QWEN3,
+    model_type="qwen3_moe",
+    architecture="qwen3moe",
+    classes=("Qwen3MoeForCausalLM", "Qwen3MoeModel"),
+    keys=partial(moe_keys, renormalises=True),
+    tensors=parts.decoder(parts.PRE_NORMS, _NORMED, _EXPERTS),
+    defaults={
+        **_MOE, "intermediate_size": 6144, "num_key_value_heads": 4,
+        "moe_intermediate_size": 768, "num_experts": 128, "num_experts_per_tok": 8,
+    },
+)  # fmt: skip
+
+FAMILIES = (QWEN2, QWEN2_MOE, QWEN3, QWEN3_MOE)

@@ -1,0 +1,55 @@
+"""Which family a checkpoint belongs to, and its config as that family reads it."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ggufsmith.convertor.config import Config
+from ggufsmith.convertor.families import FAMILIES
+from ggufsmith.convertor.family import Family
+from ggufsmith.convertor.weights.fp8 import refuse_other_methods
+from ggufsmith.core.files import read_json
+
+# Multimodal model types that run a text model unchanged, with the type that it has by default.
+WRAPPERS = {
+    "gemma3": "gemma3_text",
+    "idefics3": "llama",
+    "llava": "llama",
+    "llava_next": "llama",
+    "llava_onevision": "qwen2",
+    "mistral3": "mistral",
+    "smolvlm": "llama",
+}
+WRAPPER_PREFIXES = ("language_model.", "text_model.")
+WRAPPER_DROPPED = {r"(vision_tower|vision_model|multi_modal_projector|connector|image_newline)\b.*": "not for text"}
+
+
+@dataclass(frozen=True)
+class Recognised:
+    family: Family
+    config: Config
+    text_only: bool  # it is the text model inside a multimodal one
+
+
+def recognise(folder: Path) -> Recognised:
+    path = folder / "config.json"
+    config = Config(read_json(path), str(path), folder)
+    refuse_other_methods(config)
+    model_type, classes = str(config.get("model_type")), config.get("architectures", [])
+    name = str(classes[0] if isinstance(classes, list) and classes else "")
+    if text_only := model_type in WRAPPERS:
+        text = config.section("text_config")
+        outer = {
+            key: config.get(key)
+            for key in ("tie_word_embeddings", "quantization_config", "eos_token_id")
+            if config.get(key)
+        }
+        config = config.changed({"model_type": WRAPPERS[model_type], **text.values, **outer}, replace=True)
+        model_type, name = str(config.get("model_type")), ""
+
+    family = FAMILIES.get(model_type)
+    if family is None or (name and name.lower() not in map(str.lower, family.classes)):
+        config.refuse(
+            f"unknown architecture {name or model_type} (model type {model_type}); known: {', '.join(FAMILIES)}"
+        )
+    config = config.changed({**family.defaults, **config.values})
+    return Recognised(family, config.changed(family.standard_fields(config)), text_only)

@@ -1,0 +1,44 @@
+"""FP8 weights, with a scale for the whole tensor, for each row or for each block."""
+
+import numpy as np
+
+from ggufsmith.convertor.config import Config
+from ggufsmith.convertor.weights.checkpoint import Checkpoint
+from ggufsmith.convertor.weights.reshape import computed, values
+from ggufsmith.core.errors import InputError
+from ggufsmith.core.model import Floats, Tensor
+
+DROPPED = {r".*\.(input|activation|k|v|kv)_scale(_ub)?": "scales for FP8 activations, which stay in full precision"}
+
+
+def refuse_other_methods(config: Config) -> None:
+    settings = config.section("quantization_config")
+    method = settings.get("quant_method", "bitsandbytes" if "load_in_4bit" in settings.values else None)
+    if method not in (None, "fp8", "fbgemm_fp8") and settings.get("format") != "float-quantized":
+        config.refuse(f"the weights are already quantized with {method}; convert the original checkpoint")
+
+
+def apply_scales(checkpoint: Checkpoint, config: Config) -> None:
+    """Despite its name, `scale_inv` multiplies too."""
+    block = config.section("quantization_config").get("weight_block_size")
+    for name, stored in list(checkpoint.left.items()):
+        scale_name = checkpoint.first_of(name + "_scale_inv", name + "_scale")
+        if stored.dtype.startswith("F8") and scale_name in checkpoint:
+            scales = checkpoint.take(scale_name)
+            checkpoint.put(name, _scaled(checkpoint.take(name), scales, block, f"{stored.path}: {name}"), stored.path)
+
+
+def _scaled(tensor: Tensor, scales: Tensor, block: list[int] | None, label: str) -> Tensor:
+    table, height = values(scales), tensor.rows // tensor.matrices
+    if table.size in (tensor.matrices, tensor.rows) and not block:
+        table = table.reshape(-1, 1)
+    bands = len(table) // tensor.matrices  # of rows, in each matrix
+    rows, columns = block or (-(-height // max(bands, 1)), -(-tensor.columns // table.shape[1]))
+    if table.shape != (tensor.matrices * -(-height // rows), -(-tensor.columns // columns)):
+        raise InputError(f"{label}: its scales are {scales.shape}, which does not tile {tensor.shape}")
+
+    def read(part: slice) -> Floats:
+        matrix, row = np.divmod(np.arange(part.start, part.stop), height)
+        return values(tensor, part) * table[matrix * bands + row // rows].repeat(columns, axis=1)[:, : tensor.columns]
+
+    return computed(tensor.shape, read)

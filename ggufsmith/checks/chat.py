@@ -1,0 +1,70 @@
+"""Does a file start and end a conversation as its source does?"""
+
+import json
+import re
+from collections.abc import Mapping
+
+from ggufsmith.checks.check import Check
+from ggufsmith.core.model import Model
+from ggufsmith.core.vocabulary import KEY
+from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
+
+_TURNS = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": " What is 2 + 2?\n"},
+    {"role": "assistant", "content": "Four."},
+    {"role": "user", "content": "¿Y 3 × 3?"},
+]
+
+
+def special_texts(tokenizer: Tokenizer) -> dict[str, str]:
+    """What llama.cpp gives a template."""
+    return {role: tokenizer.tokens[index] for role in ("bos", "eos") for index in tokenizer.role(role)}
+
+
+def check_template(file: Model, tokenizer: Tokenizer, template: str | None, roles: Mapping[str, str]) -> Check:
+    """`template` and `roles` are the source's."""
+    if not template:
+        return Check("chat template", "skipped", "the source has none")
+    if not (stored := file.get("tokenizer.chat_template", str, "")):
+        return Check("chat template", "failed", "the source has one, and the file has none")
+    own = special_texts(tokenizer)
+    for turns in (_TURNS[1:2], _TURNS[1:], _TURNS):
+        for prompt in (True, False):
+            ours, theirs = _render(stored, own, turns, prompt), _render(template, {**own, **roles}, turns, prompt)
+            if ours != theirs:
+                return Check("chat template", "failed", f"it renders {ours[:200]!r}, and the source's {theirs[:200]!r}")
+    return Check("chat template", "passed", "6 conversations render alike")
+
+
+def _render(template: str, roles: Mapping[str, str], turns: list[dict[str, str]], prompt: bool) -> str:
+    """In Jinja's sandbox, as transformers sets it up. A refusal is a result like any other."""
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    def refuse(message: str) -> None:
+        raise ValueError(message)
+
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
+    names = {"raise_exception": refuse, "strftime_now": str, **{f"{role}_token": text for role, text in roles.items()}}
+    plain = re.sub(
+        r"\{%(-?) *(end)?generation *(-?)%\}",
+        lambda m: f"{{%{m[1]} {'endif' if m[2] else 'if true'} {m[3]}%}}",
+        template,
+    )
+    try:
+        return sandbox.from_string(plain).render(messages=turns, add_generation_prompt=prompt, **names)
+    except Exception as error:  # a template may raise anything
+        return f"{type(error).__name__}: {error}"
+
+
+def check_stops(file: Model, tokenizer: Tokenizer, stops: list[int]) -> Check:
+    """`stops` are the source's. A file whose three stop keys all hold some of them can do no better."""
+    if not stops:
+        return Check("stop tokens", "skipped", "the source has none")
+    missed = [index for index in stops if index not in tokenizer.stops]
+    full = all(file.metadata.get(f"{KEY}{role}_token_id") in stops for role in ("eos", "eot", "eom"))
+    detail = f"generation would not stop on the tokens {missed}" if missed else f"generation stops on {stops}"
+    return Check("stop tokens", "failed" if missed and not full else "passed", detail)

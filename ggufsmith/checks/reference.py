@@ -1,0 +1,127 @@
+"""Runs the source in transformers, and finds the first layer at which a model departs from it."""
+
+import importlib.util
+import os
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ggufsmith.checks.check import Check
+from ggufsmith.core.model import Floats, Ints, Model, Type
+from ggufsmith.core.threads import thread_count
+from ggufsmith.quant.tensors import with_types
+from ggufsmith.runtime.forward import network_for, output_head, run_layer
+from ggufsmith.runtime.pooling import rank_scores
+
+if TYPE_CHECKING:
+    from ggufsmith.convertor.conversion import Conversion
+
+TOLERANCE = 2e-3  # of each token's own size, for three tokens in four: a near tie between experts may go either way
+
+
+@dataclass(frozen=True)
+class Reference:
+    ids: Ints
+    streams: list[Floats]  # before each layer
+    result: Floats  # logits, a reranker's scores, or an encoder's last states
+
+
+class Unavailable(Exception):
+    """transformers cannot run this source here. The message says why."""
+
+
+def run_source(conversion: "Conversion", ids: Ints) -> Reference:
+    """Never with the checkpoint's own code, and with transformers set to differ as llama.cpp does."""
+    if not (importlib.util.find_spec("torch") and importlib.util.find_spec("transformers")):
+        raise Unavailable("it needs the torch extra")
+    if hasattr(os, "sysconf") and 8 * conversion.model.parameters > os.sysconf("SC_PHYS_PAGES") * os.sysconf(
+        "SC_PAGE_SIZE"
+    ):
+        raise Unavailable("the source in F32 would take over half of this machine's memory")
+    with _quiet_transformers() as (torch, transformers):
+        try:
+            model = _load(transformers, conversion, torch.float32)
+            with torch.no_grad():
+                output = model(input_ids=torch.tensor(ids)[None].long(), output_hidden_states=True)
+        except Exception as error:  # whatever it cannot load or run
+            cause = " ".join(str(error).replace(str(conversion.base.folder), "the source").split())[:120]
+            raise Unavailable(f"transformers cannot run it: {cause}") from error
+    result = output.logits if "logits" in output else output.last_hidden_state
+    return Reference(
+        ids, [x[0].numpy() for x in output.hidden_states[:-1]], result.numpy().reshape(-1, result.shape[-1])
+    )
+
+
+def _load(transformers: Any, conversion: "Conversion", dtype: object) -> Any:
+    folder, tensors = conversion.base.folder, conversion.model.tensors
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    for difference in conversion.differences:
+        config.get_text_config().update(dict(difference.settings))
+    kind = "ForCausalLM" if config is config.get_text_config() else "ForImageTextToText"
+    if conversion.model.architecture == "bert":
+        kind = "ForSequenceClassification" if "cls.output.weight" in tensors else ""
+    model = getattr(transformers, f"AutoModel{kind}").from_pretrained(
+        folder, config=config, dtype=dtype, attn_implementation="eager", trust_remote_code=False
+    )
+    if conversion.location != conversion.base:
+        model = importlib.import_module("peft").PeftModel.from_pretrained(model, conversion.location.folder)
+    return model.eval()
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[tuple[Any, Any]]:
+    torch, transformers = map(importlib.import_module, ("torch", "transformers"))
+    logs = transformers.utils.logging
+    threads, verbosity, bars = torch.get_num_threads(), logs.get_verbosity(), logs.is_progress_bar_enabled()
+    torch.set_num_threads(thread_count())
+    logs.set_verbosity(logs.CRITICAL)
+    logs.disable_progress_bar()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield torch, transformers
+    finally:
+        torch.set_num_threads(threads)
+        logs.set_verbosity(verbosity)
+        if bars:
+            logs.enable_progress_bar()
+
+
+def run_gguf(model: Model, ids: Ints) -> Reference:
+    """In F32, on our runtime."""
+    network = network_for(with_types(model, dict.fromkeys(model.tensors, Type.F32), {}), len(ids))
+    x, streams = network.embed(ids[None]), []
+    for layer in range(network.hp.n_layer):
+        streams.append(x.copy())
+        run_layer(network, x, layer, lambda amount: None)
+    result = network.output_site(x).inputs
+    if network.hp.architecture.kind != "encoder":
+        result = output_head(network)(result)
+    elif "cls.output.weight" in model.tensors:
+        result = rank_scores(network.model, result[:1])
+    return Reference(ids, streams, result)
+
+
+def check_logits(model: Model, reference: Reference) -> Check:
+    ours, count = run_gguf(model, reference.ids), len(reference.streams)
+    if len(ours.streams) != count:
+        return Check("logits", "failed", f"it has {len(ours.streams)} layers, and its source {count}")
+    places = ["the embedding", *(f"layer {i}" for i in range(count - 1)), f"layer {count - 1} or the output"]
+    errors = list(map(_error, [*ours.streams, ours.result], [*reference.streams, reference.result]))
+    for place, error in zip(places, errors, strict=True):
+        if not error <= TOLERANCE:
+            return Check(
+                "logits", "failed", f"the first to differ from the source is {place}, by {error:.2g} of its size"
+            )
+    return Check("logits", "passed", f"every layer is within {max(errors):.1g} of the source's")
+
+
+def _error(ours: Floats, theirs: Floats) -> float:
+    if ours.shape != theirs.shape:
+        return np.inf
+    # Logits may share a large offset, which would hide an error. A reranker's few scores have no spread.
+    size = theirs.std(axis=1) if len(theirs) > 1 else np.maximum(np.abs(theirs).max(axis=1), 1)
+    return float(np.percentile(np.sqrt(((ours - theirs) ** 2).mean(axis=1)) / np.maximum(size, 1e-30), 75))

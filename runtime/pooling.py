@@ -1,0 +1,77 @@
+"""Encoders: one embedding, or one set of scores, for each sequence."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from gguf import PoolingType
+
+from ggufsmith.core.errors import InputError
+from ggufsmith.core.model import Floats, Ints, Model
+from ggufsmith.core.progress import Advance, progress
+from ggufsmith.runtime.forward import final_states, network_for, passes
+from ggufsmith.runtime.matrix import Matrix
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """How closely an encoder follows its base."""
+
+    cosine: float  # of their pooled states, on average
+    least_cosine: float
+    rank_agreement: float  # Spearman's, of a reranker's scores or of the similarities between passages
+    passages: int
+
+    def __str__(self) -> str:
+        cosine = f"{self.cosine:.6f} (least {self.least_cosine:.6f}, of {self.passages} passages)"
+        return f"cosine similarity  {cosine}\nrank agreement     {self.rank_agreement:.6f}"
+
+
+def pooling_of(model: Model) -> int:
+    if (pooling := model.get(".pooling_type", int, 0)) > max(PoolingType):
+        raise InputError(f"{model.source}: the pooling type {pooling} is unknown")
+    return pooling
+
+
+def pooled(model: Model, sequences: Ints, advance: Advance = lambda amount: None) -> Floats:
+    """(sequences, width). A file that names no pooling gets the mean."""
+    network, pooling = network_for(model, sequences.shape[1]), pooling_of(model)
+    taken = {PoolingType.CLS: slice(1), PoolingType.RANK: slice(1), PoolingType.LAST: slice(-1, None)}
+    tokens = taken.get(PoolingType(pooling), slice(None))
+    return np.concatenate(
+        [final_states(network, p, advance)[:, tokens].mean(axis=1) for p in passes(network, sequences)]
+    )
+
+
+def rank_scores(model: Model, states: Floats) -> Floats:
+    """A reranker's head: (sequences, width) to (sequences, labels)."""
+    vectors = network_for(model, 1).vectors
+    for name in ("cls", "cls.output"):
+        if tensor := model.tensors.get(name + ".weight"):
+            states = Matrix.pack(tensor)(states) + vectors.get(name + ".bias", 0)
+            states = np.tanh(states) if name == "cls" else states
+    return states
+
+
+def agreements(base: Model, models: Sequence[Model], passages: Ints) -> list[Agreement]:
+    if len(passages) < 3:
+        raise InputError(f"{base.source}: an encoder is judged on at least 3 chunks, and there are {len(passages)}")
+
+    def run(model: Model) -> tuple[Floats, Ints]:
+        states = pooled(model, passages, advance)
+        units = states / np.maximum(np.linalg.norm(states, axis=1, keepdims=True), 1e-30)
+        if pooling_of(model) == PoolingType.RANK:
+            scores = rank_scores(model, states)[:, -1]
+        else:  # each passage against the ones that follow it
+            scores = np.concatenate([(units[:-gap] * units[gap:]).sum(axis=1) for gap in range(1, 17)])
+        return units, scores.argsort().argsort()
+
+    with progress("evaluate", len(passages) * base.get(".block_count", int) * (1 + len(models))) as advance:
+        (theirs, their_ranks), *results = map(run, [base, *models])
+    cosines = [(units * theirs).sum(axis=1) for units, _ in results]
+    return [
+        Agreement(
+            float(cosine.mean()), float(cosine.min()), float(np.corrcoef(ranks, their_ranks)[0, 1]), len(passages)
+        )
+        for cosine, (_, ranks) in zip(cosines, results, strict=True)
+    ]

@@ -1,0 +1,31 @@
+from collections.abc import Iterable
+
+from ggufsmith.core.errors import InputError
+from ggufsmith.core.model import Model
+from ggufsmith.core.vocabulary import BYTE_CHARACTERS, KEY
+from ggufsmith.runtime.tokenizers.merging import merge
+from ggufsmith.runtime.tokenizers.pretokenizers import PRETOKENIZERS
+from ggufsmith.runtime.tokenizers.scheme import Scheme
+
+
+class BytePairs(Scheme):
+    default_ids = {"bos": 11, "eos": 11}
+
+    def __init__(self, model: Model, ids: dict[str, int]) -> None:
+        super().__init__(model, ids)
+        name = model.get(KEY + "pre", str, "") or "default"
+        if name not in PRETOKENIZERS:
+            raise InputError(f"{model.source}: the pre-tokenizer {name!r} is not supported")
+        self._rules, merges = PRETOKENIZERS[name], model.get(KEY + "merges", list)
+        self._ranks = dict(zip(reversed(merges), range(len(merges), 0, -1), strict=True))
+        self.adds_bos = self._rules.add_bos
+
+    def split(self, text: str) -> Iterable[str]:
+        return self._rules.split(text)
+
+    def encode(self, word: str) -> list[int]:
+        word, ids = word.encode().decode("latin-1").translate(BYTE_CHARACTERS), self.ids
+        if self._rules.whole_words and word in ids:
+            return [ids[word]]
+        symbols = merge(word, lambda left, right: self._ranks.get(f"{left} {right}"))
+        return [ids[part] for symbol in symbols for part in ([symbol] if symbol in ids else symbol) if part in ids]

@@ -1,0 +1,83 @@
+"""Finds special tokens, and hands the text between them to the file's kind of tokenizer."""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import lru_cache
+from itertools import chain
+
+import numpy as np
+from gguf import TokenType
+
+from ggufsmith.core.errors import InputError
+from ggufsmith.core.model import Model
+from ggufsmith.core.vocabulary import END_SPELLINGS, INFILL_SPELLINGS, KEY
+from ggufsmith.runtime.tokenizers.byte_pairs import BytePairs
+from ggufsmith.runtime.tokenizers.scheme import Scheme
+from ggufsmith.runtime.tokenizers.sentence_pieces import SentencePieces
+from ggufsmith.runtime.tokenizers.unigram import Unigram
+from ggufsmith.runtime.tokenizers.word_pieces import WordPieces
+from ggufsmith.runtime.tokenizers.world import World
+
+SCHEMES: dict[str, Callable[[Model, dict[str, int]], Scheme]] = {
+    "gpt2": BytePairs,
+    "llama": SentencePieces,
+    "bert": WordPieces,
+    "t5": Unigram,
+    "rwkv": World,
+}
+_STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+_PHI3_KEEP_SPACES = {"<unk>", "<s>", "<|endoftext|>"}
+
+
+class Tokenizer:
+    def __init__(self, model: Model) -> None:
+        tokens = [token.partition("\0")[0] or f"[EMPTY_{i}]" for i, token in enumerate(model.get(KEY + "tokens", list))]
+        ids = {token: index for index, token in enumerate(tokens)}
+        if not ids or len(ids) < len(tokens):
+            raise InputError(f"{model.source}: the vocabulary is empty, or a token occurs twice in it")
+        if (kind := model.get(KEY + "model", str)) not in SCHEMES:
+            raise InputError(f"{model.source}: the tokenizer model {kind!r} is not supported")
+        self.tokens, self._scheme = tokens, SCHEMES[kind](model, ids)
+        self._encode_word = lru_cache(1 << 18)(self._scheme.encode)
+        self.role = self._scheme.role
+        self.prefix, self.suffix = self._scheme.frame()
+        self.stops = {*chain(*map(self.role, _STOP_ROLES)), *(ids[s] for s in END_SPELLINGS if s in ids)}
+
+        types = self._scheme.types()
+        guessed = [spelling for role, group in INFILL_SPELLINGS.items() if not self.role(role) for spelling in group]
+        types[[ids[spelling] for spelling in (*END_SPELLINGS, *guessed) if spelling in ids]] = TokenType.CONTROL
+        special = np.flatnonzero(np.isin(types, [TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED]))
+        self._specials = sorted(special.tolist(), key=lambda i: -len(tokens[i].encode(errors="surrogateescape")))
+        self._always_matched = set(np.flatnonzero(types == TokenType.USER_DEFINED).tolist())
+        self._is_phi3 = bool(re.search("(?i)phi-?3", model.get("general.name", str, "")))
+        if self._is_phi3 and not ids.keys() >= {"</s>", *_PHI3_KEEP_SPACES}:
+            raise InputError(f"{model.source}: general.name says Phi-3, and llama.cpp then needs Phi-3's tokens")
+
+    def encode(self, text: str, add_special: bool = True, parse_special: bool = True) -> list[int]:
+        ids = list(self.stream(text, parse_special))
+        return self.prefix + ids + self.suffix if add_special else ids
+
+    def stream(self, text: str, parse_special: bool) -> Iterator[int]:
+        """The text's own ids, worked out as they are asked for."""
+        fragments: list[str | int] = [text]
+        for token in self._specials:
+            spelling = self.tokens[token]
+            if (parse_special or token in self._always_matched) and spelling in text:
+                swallowed = " \t\n\v\f\r" if self._is_phi3 and spelling not in _PHI3_KEEP_SPACES else ""
+                fragments = list(_cut(fragments, spelling, token, swallowed))
+        return chain.from_iterable(
+            [f] if isinstance(f, int) else chain.from_iterable(map(self._encode_word, self._scheme.split(f)))
+            for f in fragments
+            if f != ""
+        )
+
+
+def _cut(fragments: list[str | int], spelling: str, token: int, swallowed: str) -> Iterator[str | int]:
+    for fragment in fragments:
+        if isinstance(fragment, int):
+            yield fragment
+            continue
+        first, *rest = fragment.split(spelling)
+        yield first
+        for text in rest:
+            yield from (token, text.lstrip(swallowed))

@@ -1,0 +1,41 @@
+# RWKV's recurrence for one head of one sequence. The state is (keys, values).
+
+
+def wkv(
+    const float[:, :, ::1] r, const float[:, :, ::1] k, const float[:, :, ::1] v, const float[:, :, ::1] w,
+    const float[::1] bonus, int head, float[:, :, ::1] out,
+):
+    """out = r · (state + bonus k v), then state = exp(-exp(w)) state + k v. Arrays are (positions, heads, size)."""
+    cdef int size = r.shape[2], panels = round_up(size, PANEL) // PANEL, panel, i, j, at
+    cdef Scratch scratch = Scratch(panels * PANEL * (size + 1))
+    cdef float* decay = scratch.words
+    cdef vf* state
+    cdef vf values[PANEL_VECTORS]
+    cdef vf sums[PANEL_VECTORS]
+    cdef vf own
+    cdef Py_ssize_t t
+    with nogil:
+        memset(scratch.words, 0, 4 * panels * PANEL * (size + 1))
+        for t in range(r.shape[0]):
+            own = splat(0)
+            for j in range(round_up(size, LANES) // LANES):
+                at = j * LANES
+                store(decay + at, exponential(maximum(-exponential(load_some(&w[t, head, at], size - at, 0)), splat(-40))))
+                own = multiply_add(
+                    load_some(&r[t, head, at], size - at, 0) * load_some(&k[t, head, at], size - at, 0),
+                    load_some(&bonus[at], size - at, 0), own,
+                )
+            own, state = splat(lane_sum(own)), <vf*>(decay + panels * PANEL)
+            for panel in range(panels):
+                for j in range(PANEL_VECTORS):
+                    at = panel * PANEL + j * LANES
+                    values[j] = load_some(&v[t, head, 0] + at, size - at, 0)
+                    sums[j] = own * values[j]
+                for i in range(size):
+                    for j in range(PANEL_VECTORS):
+                        sums[j] = multiply_add(splat(r[t, head, i]), state[j], sums[j])
+                        state[j] = multiply_add(splat(decay[i]), state[j], splat(k[t, head, i]) * values[j])
+                    state += PANEL_VECTORS
+                for j in range(PANEL_VECTORS):
+                    at = panel * PANEL + j * LANES
+                    store_some(&out[t, head, 0] + at, size - at, sums[j])

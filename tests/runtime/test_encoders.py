@@ -1,0 +1,59 @@
+import json
+import re
+
+import numpy as np
+import pytest
+import torch
+
+import ggufsmith
+from checkpoints import ENCODERS, reference_model
+from ggufsmith.core.reader import read_gguf
+from ggufsmith.runtime.pooling import pooled, rank_scores
+from vocabularies import edit_json
+
+TEXT = "The river was measured at three points, and the tables showed it."
+
+
+def our_result(file):
+    model, ids = read_gguf(file), np.array([ggufsmith.tokenize(file, text=TEXT).ids])
+    states = pooled(model, ids)
+    return ids, (rank_scores(model, states) if "cls.weight" in model.tensors else states)[0]
+
+
+@pytest.mark.parametrize("name", ENCODERS)
+def test_results_match_transformers_and_llama_cpp(llama_cpp, checkpoint, converted, name):
+    ids, ours = our_result(converted(name))
+    with torch.no_grad():
+        output = reference_model(checkpoint(name))(torch.tensor(ids), output_hidden_states=True)
+    expected = output.logits[0] if "reranker" in name else output.hidden_states[-1][0].mean(0)
+    np.testing.assert_allclose(ours, expected, atol=1e-4)
+
+    options = ("-p", TEXT, "--embd-normalize", -1, "--embd-output-format", "array", "-t", 1)
+    output = llama_cpp("embedding", "-m", converted(name), *options, ending="]]")
+    np.testing.assert_allclose(ours, json.loads(re.search(r"\[\[.*\]\]", output)[0])[0][: len(ours)], atol=1e-2)
+
+
+def test_pooling_follows_sentence_transformers(copy_of):
+    folder, modules = copy_of("bert"), [{"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"}]
+    (folder / "modules.json").write_text(json.dumps(modules))
+    (folder / "1_Pooling").mkdir()
+    edit_json(folder / "1_Pooling" / "config.json", pooling_mode_cls_token=True, pooling_mode_mean_tokens=False)
+    ids, ours = our_result(ggufsmith.convert(folder, folder / "out.gguf").path)
+    with torch.no_grad():
+        np.testing.assert_allclose(ours, reference_model(folder)(torch.tensor(ids)).last_hidden_state[0, 0], atol=1e-4)
+    (folder / "modules.json").write_text(json.dumps([*modules, {"type": "sentence_transformers.models.Dense"}]))
+    with pytest.raises(ggufsmith.InputError, match="cannot run its Dense module"):
+        ggufsmith.inspect(folder)
+
+
+@pytest.mark.parametrize("name", ["bert", "xlm-reranker"])
+def test_an_encoder_s_release_is_judged_by_cosine_and_rank(checkpoint, tmp_path, name):
+    report = ggufsmith.release(checkpoint(name), "Q5_0,Q8_0", tmp_path, chunks=16, eval_chunks=40)
+    coarse, fine = (file.quality for file in report.files)
+    assert report.passed
+    assert 0.97 < coarse.cosine < fine.cosine < 1
+    assert 0.9 < coarse.rank_agreement < 1
+    assert "| Cosine similarity | Rank agreement |" in str(report)
+    assert ggufsmith.evaluate(tmp_path / report.files[1].file, base=checkpoint(name), chunks=40) == fine
+    with pytest.raises(ggufsmith.InputError, match="has no perplexity"):
+        ggufsmith.evaluate(checkpoint(name))

@@ -1,0 +1,128 @@
+"""Small tokenizers, trained on the bundled text and saved in each form that publishers use."""
+
+import base64
+import functools
+import io
+import json
+
+import sentencepiece
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
+from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
+
+from ggufsmith.core.vocabulary import BYTE_CHARACTERS
+from ggufsmith.source import CALIBRATION_TEXT
+
+VOCAB = 1500
+GLM_TOKENS = ["<|endoftext|>", "[gMASK]", "<sop>", "<|user|>", "<|assistant|>"]
+
+
+def edit_json(path, **changes):
+    values = json.loads(path.read_bytes()) if path.exists() else {}
+    path.write_text(json.dumps(values | changes))
+
+
+def lines():
+    return CALIBRATION_TEXT.read_text("utf-8").splitlines(keepends=True)
+
+
+@functools.cache
+def byte_level_json(specials=("<|endoftext|>", "<|begin|>", "<|turn|>")):
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    options = {"special_tokens": list(specials), "initial_alphabet": alphabet, "show_progress": False}
+    tokenizer.train_from_iterator(lines(), trainers.BpeTrainer(vocab_size=VOCAB, **options))
+    return tokenizer.to_str()
+
+
+@functools.cache
+def sentencepiece_model(**options):
+    model = io.BytesIO()
+    plain = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(lines()), model_writer=model, vocab_size=VOCAB, character_coverage=0.99, minloglevel=2,
+        num_threads=1, **{"model_type": "bpe", "byte_fallback": True, "allow_whitespace_only_pieces": True, **plain, **options},
+    )  # fmt: skip
+    return model.getvalue()
+
+
+def byte_ranks():
+    to_byte = {character: byte for byte, character in BYTE_CHARACTERS.items()}
+    return {
+        bytes(map(to_byte.get, text)): rank for text, rank in json.loads(byte_level_json(()))["model"]["vocab"].items()
+    }
+
+
+def byte_level(folder):
+    (folder / "tokenizer.json").write_text(byte_level_json(), "utf-8")
+    edit_json(folder / "tokenizer_config.json", bos_token="<|begin|>", eos_token="<|endoftext|>")
+
+
+def falcon(folder):
+    tokenizer = Tokenizer.from_str(byte_level_json())
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([
+        pre_tokenizers.Punctuation("contiguous"), tokenizer.pre_tokenizer, pre_tokenizers.Digits(),
+        pre_tokenizers.Split(Regex("[0-9][0-9][0-9]"), "isolated"),
+    ])  # fmt: skip
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def spm(folder):
+    (folder / "tokenizer.model").write_bytes(sentencepiece_model())
+    edit_json(folder / "tokenizer_config.json", bos_token="<s>", eos_token="</s>", unk_token="<unk>")
+
+
+def spm_with_nul(folder):
+    """As InternLM2's, whose last unused piece is also renamed."""
+    proto = ModelProto.FromString(sentencepiece_model())
+    proto.pieces[-1].piece, proto.pieces[-2].piece = "\0", "[UNUSED_TOKEN_0]"
+    (folder / "tokenizer.model").write_bytes(proto.SerializeToString())
+    edit_json(
+        folder / "tokenizer_config.json", added_tokens_decoder={VOCAB - 2: {"content": "<|im_end|>", "special": True}}
+    )
+
+
+def tiktoken_ranks(folder):
+    rows = (f"{base64.b64encode(token).decode()} {rank}\n" for token, rank in byte_ranks().items())
+    (folder / "tokenizer.model").write_text("".join(rows))
+    added = {VOCAB + i: {"content": text, "special": True} for i, text in enumerate(GLM_TOKENS)}
+    edit_json(folder / "tokenizer_config.json", added_tokens_decoder=added, eos_token=GLM_TOKENS[0])
+
+
+def world(folder):
+    def literal(token):
+        return repr(token.decode()) if token.decode(errors="ignore").encode() == token else repr(token)
+
+    tokens = dict.fromkeys([*(bytes([byte]) for byte in range(256)), b"\n\n", *byte_ranks()])
+    rows = (f"{index} {literal(token)} {len(token)}\n" for index, token in enumerate(tokens, 1))
+    (folder / "rwkv_vocab_v20230424.txt").write_text("".join(rows), "utf-8")
+
+
+def wordpiece(folder):
+    tokenizer = Tokenizer(models.WordPiece(unk_token="[UNK]"))
+    tokenizer.normalizer, tokenizer.pre_tokenizer = normalizers.BertNormalizer(), pre_tokenizers.BertPreTokenizer()
+    # The trainer breaks ties at random, so the pieces come from the byte-level vocabulary.
+    words = {token.decode() for token in byte_ranks() if token.isascii() and token.lower() == token}
+    pieces = sorted(
+        {w.strip() for w in words if w.strip().isprintable()} - {""} | {"##" + w for w in words if w.isalnum()}
+    )
+    specials = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    vocab = {text: index for index, text in enumerate([*specials, *"你好ᄋ", *pieces][:VOCAB])}
+    tokenizer.model = models.WordPiece(vocab, unk_token="[UNK]")
+    tokenizer.add_special_tokens(specials)
+    tokenizer.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    tokenizer.save(str(folder / "tokenizer.json"))
+
+
+def unigram(folder):
+    options = {"model_type": "unigram", "byte_fallback": False, "normalization_rule_name": "nmt_nfkc"}
+    proto = ModelProto.FromString(sentencepiece_model(**options, allow_whitespace_only_pieces=False))
+    specials = ["<s>", "<pad>", "</s>", "<unk>"]
+    tokenizer = Tokenizer(
+        models.Unigram([*((s, 0) for s in specials), *((p.piece, p.score) for p in proto.pieces[3:])], 3)
+    )
+    tokenizer.add_special_tokens(specials)
+    tokenizer.normalizer = normalizers.Precompiled(proto.normalizer_spec.precompiled_charsmap)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])
+    tokenizer.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 0))
+    tokenizer.save(str(folder / "tokenizer.json"))
