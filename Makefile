@@ -12,7 +12,7 @@ lint: build/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/cython-lint --max-line-length 120 $(KERNELS)
-	cd build/tree && $(BIN)/mypy --config-file ../../pyproject.toml -p ggufsmith
+	cd build/tree && $(BIN)/mypy --config-file=../../pyproject.toml -p ggufsmith
 	cd build/tree && $(BIN)/lint-imports --config ../../pyproject.toml --no-cache
 
 # PEERS holds NAME=FOLDER for each peer's programs, llama.cpp first.

@@ -171,8 +171,8 @@ def mlp(
     def tensors(config: Config, checkpoint: Checkpoint, layer: str) -> Tensors:
         width, inner, bias = config.size("hidden_size"), config.size(size), biased and config.get("mlp_bias")
         shapes = {"gate": (inner, width), "up": (inner, width)} if len(sources) == 3 else {"up": (2 * inner, width)}
-        for source, (part, shape) in zip(sources, (shapes | {"down": (width, inner)}).items(), strict=True):
-            yield from linear(checkpoint, f"{layer}{module}.{source}", f"ffn_{part}{suffix}", *shape, bias)
+        for source, (part, (rows, columns)) in zip(sources, (shapes | {"down": (width, inner)}).items(), strict=True):
+            yield from linear(checkpoint, f"{layer}{module}.{source}", f"ffn_{part}{suffix}", rows, columns, bias)
 
     return tensors
 

@@ -45,7 +45,7 @@ class Tape:
         def back() -> None:
             g, power = self.take(out).reshape(seen.shape) * weight, _dots(seen, seen) / len(weight) + epsilon
             g -= seen * (_dots(g, seen) / (len(weight) * power)) + g.mean(axis=1, keepdims=True) * centre
-            self.give(x, (g / np.sqrt(power)).reshape(x.shape))
+            self.give(x, np.asarray(g / np.sqrt(power), np.float32).reshape(x.shape))
 
         self.record(back)
         return out
@@ -121,10 +121,11 @@ def _attend_back(
     """One head of causal attention: each array is (positions, head size)."""
     for rows in slices(len(q), _QUERIES):
         seen = slice(max(0, rows.start + 1 - how.window), rows.stop)
-        scores, slopes = (q[rows] * how.scale) @ k[seen].T, np.float32(how.scale)
+        scores = (q[rows] * how.scale) @ k[seen].T
+        slopes: Floats | float = how.scale
         if how.cap:
             scores = np.tanh(scores / how.cap) * how.cap
-            slopes = slopes * (1 - (scores / how.cap) ** 2)
+            slopes = np.asarray(how.scale * (1 - (scores / how.cap) ** 2), np.float32)
         back = np.arange(rows.start, rows.stop)[:, None] - np.arange(seen.start, seen.stop)
         scores[(back < 0) | (back >= how.window)] = -1e30
         weights = np.exp(np.maximum(ops.log_softmax(scores), -40, out=scores), out=scores)  # no denormals

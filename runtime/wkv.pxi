@@ -12,7 +12,7 @@ def wkv(
     cdef vf* state
     cdef vf values[PANEL_VECTORS]
     cdef vf sums[PANEL_VECTORS]
-    cdef vf own
+    cdef vf own, rate
     cdef Py_ssize_t t
     with nogil:
         memset(scratch.words, 0, 4 * panels * PANEL * (size + 1))
@@ -20,7 +20,8 @@ def wkv(
             own = splat(0)
             for j in range(round_up(size, LANES) // LANES):
                 at = j * LANES
-                store(decay + at, exponential(maximum(-exponential(load_some(&w[t, head, at], size - at, 0)), splat(-40))))
+                rate = exponential(load_some(&w[t, head, at], size - at, 0))
+                store(decay + at, exponential(maximum(-rate, splat(-40))))
                 own = multiply_add(
                     load_some(&r[t, head, at], size - at, 0) * load_some(&k[t, head, at], size - at, 0),
                     load_some(&bonus[at], size - at, 0), own,

@@ -23,9 +23,17 @@ class Recipe(NamedTuple):
 
 
 _SMALL = {
-    "vocab_size": VOCAB + 3, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4,
-    "num_key_value_heads": 2, "max_position_embeddings": 1024, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 1,
-}  # fmt: skip
+    "vocab_size": VOCAB + 3,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": 1,
+}
 _WIDE = _SMALL | {"hidden_size": 256, "intermediate_size": 256}
 _TIED = {"tie_word_embeddings": True}
 _GRANITE = {
@@ -56,40 +64,60 @@ DECODERS = {
     "llama": Recipe("LlamaForCausalLM", _WIDE),
     "llama-spm": Recipe("LlamaForCausalLM", _SMALL | _TIED, spm),
     "llama-biases": Recipe("LlamaForCausalLM", _SMALL | {"attention_bias": True, "mlp_bias": True, "head_dim": 24}),
-    "llama-odd": Recipe("LlamaForCausalLM", _SMALL | {"hidden_size": 72, "intermediate_size": 300, "num_key_value_heads": 1}),
+    "llama-odd": Recipe(
+        "LlamaForCausalLM", _SMALL | {"hidden_size": 72, "intermediate_size": 300, "num_key_value_heads": 1}
+    ),
     "llama-linear": Recipe("LlamaForCausalLM", _SMALL | {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
     "llama-yarn": Recipe("LlamaForCausalLM", _SMALL | {"rope_parameters": {"rope_type": "yarn", **_STRETCH}}),
     "llama3": Recipe("LlamaForCausalLM", _SMALL | {"rope_parameters": _LLAMA3}),
     "mistral": Recipe("MistralForCausalLM", _SMALL | {"sliding_window": 20}, spm),
     "mixtral": Recipe("MixtralForCausalLM", _SMALL | {"num_local_experts": 4}, spm),
-    "gpt2": Recipe("GPT2LMHeadModel", {"vocab_size": VOCAB, "n_embd": 256, "n_layer": 2, "n_head": 4, "n_positions": 128}),
+    "gpt2": Recipe(
+        "GPT2LMHeadModel", {"vocab_size": VOCAB, "n_embd": 256, "n_layer": 2, "n_head": 4, "n_positions": 128}
+    ),
     "granite": Recipe("GraniteForCausalLM", _SMALL | _GRANITE),
     "granitemoe": Recipe("GraniteMoeForCausalLM", _WIDE | _GRANITE | _TIED | {"num_local_experts": 5}),
     "qwen2": Recipe("Qwen2ForCausalLM", _SMALL | _TIED | {"rope_parameters": {"rope_type": "yarn", **_STRETCH}}),
     "qwen2-moe": Recipe("Qwen2MoeForCausalLM", _SMALL | _EXPERTS | {"shared_expert_intermediate_size": 160}),
     "qwen3": Recipe("Qwen3ForCausalLM", _SMALL | {"head_dim": 32}),
     "qwen3-moe": Recipe("Qwen3MoeForCausalLM", _SMALL | _EXPERTS | {"norm_topk_prob": True}),
-    "gemma2": Recipe("Gemma2ForCausalLM", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}, spm),
+    "gemma2": Recipe(
+        "Gemma2ForCausalLM", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}, spm
+    ),
     "gemma3": Recipe("Gemma3ForCausalLM", _GEMMA3 | {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}, spm),
     "gemma3-vision": Recipe(
-        "Gemma3ForConditionalGeneration", {"text_config": _GEMMA3, "vision_config": _VISION, "mm_tokens_per_image": 4}, spm
+        "Gemma3ForConditionalGeneration",
+        {"text_config": _GEMMA3, "vision_config": _VISION, "mm_tokens_per_image": 4},
+        spm,
     ),
     "phi3": Recipe(
         "Phi3ForCausalLM",
-        _SMALL | {"original_max_position_embeddings": 256, "partial_rotary_factor": 0.75, "rope_scaling": _LONG, "sliding_window": 20},
+        _SMALL
+        | {
+            "original_max_position_embeddings": 256,
+            "partial_rotary_factor": 0.75,
+            "rope_scaling": _LONG,
+            "sliding_window": 20,
+        },
         spm,
     ),
     "glm": Recipe("GlmForCausalLM", _GLM),
     "glm4": Recipe("Glm4ForCausalLM", _GLM),
     "chatglm3": Recipe("GlmForCausalLM", _GLM, spm, layouts.chatglm),
-    "glm-4-9b": Recipe("GlmForCausalLM", _GLM | {"intermediate_size": 13696}, vocabularies.tiktoken_ranks, layouts.chatglm),
-    "internlm": Recipe("LlamaForCausalLM", _SMALL | {"attention_bias": True, "num_key_value_heads": 4}, spm, layouts.internlm),
+    "glm-4-9b": Recipe(
+        "GlmForCausalLM", _GLM | {"intermediate_size": 13696}, vocabularies.tiktoken_ranks, layouts.chatglm
+    ),
+    "internlm": Recipe(
+        "LlamaForCausalLM", _SMALL | {"attention_bias": True, "num_key_value_heads": 4}, spm, layouts.internlm
+    ),
     "internlm2": Recipe("LlamaForCausalLM", _SMALL | {"rope_theta": 1e6}, vocabularies.spm_with_nul, layouts.internlm2),
-    "falcon-7b": Recipe("FalconForCausalLM", _FALCON | {"hidden_size": 320, "num_attention_heads": 5}, vocabularies.falcon),
+    "falcon-7b": Recipe(
+        "FalconForCausalLM", _FALCON | {"hidden_size": 320, "num_attention_heads": 5}, vocabularies.falcon
+    ),
     "falcon-11b": Recipe("FalconForCausalLM", _FALCON_40B | {"num_ln_in_parallel_attn": 1, "ffn_hidden_size": 96}),
     "falcon-40b": Recipe("FalconForCausalLM", _FALCON_40B, vocabularies.falcon, layouts.refined_web),
     "rwkv6": None,
-}  # fmt: skip
+}
 ENCODERS = {
     "bert": Recipe("BertModel", _BERT, vocabularies.wordpiece),
     "bert-reranker": Recipe("BertForSequenceClassification", _BERT | {"num_labels": 1}, vocabularies.wordpiece),

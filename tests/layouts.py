@@ -80,8 +80,17 @@ def internlm2(config, weights):
 
 def refined_web(config, weights):
     return {
-        "model_type": "RefinedWeb", "architectures": ["RWForCausalLM"], "alibi": False, "bias": False,
-        "hidden_size": config["hidden_size"], "n_head": config["num_attention_heads"], "n_head_kv": config["num_kv_heads"],
-        "n_layer": config["num_hidden_layers"], "parallel_attn": True, "vocab_size": config["vocab_size"],
-        "bos_token_id": 1, "eos_token_id": 2, "layer_norm_epsilon": 1e-5,
-    }, weights  # fmt: skip
+        "model_type": "RefinedWeb",
+        "architectures": ["RWForCausalLM"],
+        "alibi": False,
+        "bias": False,
+        "hidden_size": config["hidden_size"],
+        "n_head": config["num_attention_heads"],
+        "n_head_kv": config["num_kv_heads"],
+        "n_layer": config["num_hidden_layers"],
+        "parallel_attn": True,
+        "vocab_size": config["vocab_size"],
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "layer_norm_epsilon": 1e-5,
+    }, weights

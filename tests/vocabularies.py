@@ -40,9 +40,14 @@ def sentencepiece_model(**options):
     model = io.BytesIO()
     plain = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
     sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(lines()), model_writer=model, vocab_size=VOCAB, character_coverage=0.99, minloglevel=2,
-        num_threads=1, **{"model_type": "bpe", "byte_fallback": True, "allow_whitespace_only_pieces": True, **plain, **options},
-    )  # fmt: skip
+        sentence_iterator=iter(lines()),
+        model_writer=model,
+        vocab_size=VOCAB,
+        character_coverage=0.99,
+        minloglevel=2,
+        num_threads=1,
+        **{"model_type": "bpe", "byte_fallback": True, "allow_whitespace_only_pieces": True, **plain, **options},
+    )
     return model.getvalue()
 
 

@@ -32,6 +32,7 @@ _SHARED_SIZE = "shared_expert_intermediate_size"
 _SHARED = parts.mlp(module="mlp.shared_expert", suffix="_shexp", size=_SHARED_SIZE)
 _EXPERTS = parts.experts("moe_intermediate_size")
 _BIASED, _NORMED = parts.attention(output_bias=False), parts.attention(output_bias=False, qk_norm=True)
+_WITH_SHARED = parts.decoder(parts.PRE_NORMS, _BIASED, _EXPERTS, _SHARED, shared_gate)
 _COMMON = {**parts.LLAMA_DEFAULTS, "vocab_size": 151936, "max_position_embeddings": 32768, "use_sliding_window": False}
 _MOE = {**_COMMON, "hidden_size": 2048, "num_hidden_layers": 24, "norm_topk_prob": False}
 
@@ -52,7 +53,7 @@ QWEN2_MOE = replace(
     architecture="qwen2moe",
     classes=("Qwen2MoeForCausalLM", "Qwen2MoeModel"),
     keys=lambda config: moe_keys(config, False) | {"expert_shared_feed_forward_length": config.size(_SHARED_SIZE)},
-    tensors=lambda *source: parts.with_output(parts.decoder(parts.PRE_NORMS, _BIASED, _EXPERTS, _SHARED, shared_gate)(*source)),
+    tensors=lambda config, checkpoint: parts.with_output(_WITH_SHARED(config, checkpoint)),
     defaults={
         **_MOE, "intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 16,
         "moe_intermediate_size": 1408, _SHARED_SIZE: 5632, "num_experts": 60, "num_experts_per_tok": 4,

@@ -25,8 +25,8 @@ def merge_adapter(base: Checkpoint, path: Path, config: Config, tied_to: str | N
         config.require(key, False)
     if str(config.get("init_lora_weights")).lower().startswith(("pissa", "olora", "corda", "loftq")):
         config.refuse("its initialisation changed the base model too; convert it to a plain LoRA with PEFT first")
-    if tied_to in base and _HEAD not in base:
-        base.left[_HEAD] = base.left[str(tied_to)]
+    if tied_to and tied_to in base and _HEAD not in base:
+        base.left[_HEAD] = base.left[tied_to]
 
     adapter = Checkpoint([path], str(path), ["base_model.model."])
     for name in [name for name in adapter.left if ".lora_" not in name]:  # whole tensors replace the base's

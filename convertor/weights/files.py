@@ -5,8 +5,10 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from ggufsmith.convertor.weights.reshape import computed
@@ -132,4 +134,7 @@ def _e4m3() -> Floats:
     return np.concatenate([sizes, -sizes]).astype(np.float32)
 
 
-_EIGHT_BIT_FLOATS = {"F8_E4M3": _e4m3(), "F8_E5M2": (np.arange(256, dtype=np.uint16) << 8).view(np.float16)}
+_EIGHT_BIT_FLOATS: dict[str, NDArray[Any]] = {
+    "F8_E4M3": _e4m3(),
+    "F8_E5M2": (np.arange(256, dtype=np.uint16) << 8).view(np.float16),
+}

@@ -39,6 +39,7 @@ def _scaled(tensor: Tensor, scales: Tensor, block: list[int] | None, label: str)
 
     def read(part: slice) -> Floats:
         matrix, row = np.divmod(np.arange(part.start, part.stop), height)
-        return values(tensor, part) * table[matrix * bands + row // rows].repeat(columns, axis=1)[:, : tensor.columns]
+        spread: Floats = table[matrix * bands + row // rows].repeat(columns, axis=1)[:, : tensor.columns]
+        return values(tensor, part) * spread
 
     return computed(tensor.shape, read)

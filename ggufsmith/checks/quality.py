@@ -23,7 +23,8 @@ def check_quality(preset: str, quality: Evaluation | Agreement) -> Check:
     most, cosine, ranks = next(bounds for start, bounds in BOUNDS.items() if preset.startswith(start))
     if isinstance(quality, Agreement):
         passed = quality.cosine >= cosine and quality.rank_agreement >= ranks
-        detail = f"cosine is {quality.cosine:.4f} and rank agreement {quality.rank_agreement:.4f}; the bounds are {cosine} and {ranks}"
+        detail = f"cosine is {quality.cosine:.4f} and rank agreement {quality.rank_agreement:.4f}"
+        detail += f"; the bounds are {cosine} and {ranks}"
     else:
         passed = quality.kld is not None and quality.kld <= most
         detail = f"KL divergence is {quality.kld:.4f}, and the bound is {most}"

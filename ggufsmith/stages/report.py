@@ -84,7 +84,7 @@ class Report:
     def quality_table(self) -> str:
         rows = [file.cells() for file in (self.source, *self.files)]
         header, verdicts = (
-            list(max(rows, key=len)),
+            list({name: None for row in rows for name in row}),
             ["source", *("passed" if f.passed else "FAILED" for f in self.files)],
         )
         cells = [

@@ -99,6 +99,8 @@ def _sample(source: _Stream, wanted: Site, stream: _Stream, batch: int) -> Sampl
 
     def catch_up() -> Floats:
         """What this branch must add to bring the residual stream to where the source's now is."""
-        return (source.goals[batch] - stream.batches[batch][rows]) / np.maximum(gains, np.float32(1e-6))[:, None]
+        gap: Floats = source.goals[batch] - stream.batches[batch][rows]
+        gap /= np.maximum(gains, 1e-6)[:, None]
+        return gap
 
     return Sample(site.inputs, gains, catch_up)

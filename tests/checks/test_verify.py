@@ -53,15 +53,26 @@ FAULTS = {
         {"weights": "blk.1.attn_k.weight is unlike"},
     ),
     "swapped gate and up": (
-        {"tensors": lambda t: {"blk.0.ffn_up.weight": t["blk.0.ffn_gate.weight"], "blk.0.ffn_gate.weight": t["blk.0.ffn_up.weight"]}},
+        {
+            "tensors": lambda t: {
+                "blk.0.ffn_up.weight": t["blk.0.ffn_gate.weight"],
+                "blk.0.ffn_gate.weight": t["blk.0.ffn_up.weight"],
+            }
+        },
         {"weights": "blk.0.ffn_gate.weight is unlike"},
     ),
     "rope base": ({"keys": lambda k: {"llama.rope.freq_base": 5e4}}, {"logits": "is layer 0,"}),
     "pre-tokenizer": ({"keys": lambda k: {"tokenizer.ggml.pre": "smollm"}}, {"token ids": "differ"}),
-    "stop token": ({"keys": lambda k: {"tokenizer.ggml.eot_token_id": 0}}, {"stop tokens": "not stop on the tokens [2]"}),
-    "template": ({"keys": lambda k: {"tokenizer.chat_template": "{{ messages[0].content }}"}}, {"chat template": "renders"}),
+    "stop token": (
+        {"keys": lambda k: {"tokenizer.ggml.eot_token_id": 0}},
+        {"stop tokens": "not stop on the tokens [2]"},
+    ),
+    "template": (
+        {"keys": lambda k: {"tokenizer.chat_template": "{{ messages[0].content }}"}},
+        {"chat template": "renders"},
+    ),
     "template's BOS": ({"keys": lambda k: {"tokenizer.ggml.bos_token_id": 0}}, {"chat template": "renders"}),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("preset", ["F32", "Q4_K_M"])
@@ -86,14 +97,16 @@ def test_a_gguf_file_can_be_the_source(converted, tmp_path):
 
 
 REFUSED = {
-    "norms and biases must be F32": {"tensors": lambda t: {"output_norm.weight": Tensor.from_bytes((256,), Type.F16, np.zeros(512, np.uint8))}},
+    "norms and biases must be F32": {
+        "tensors": lambda t: {"output_norm.weight": Tensor.from_bytes((256,), Type.F16, np.zeros(512, np.uint8))}
+    },
     "with the tensor extra.weight": {"tensors": lambda t: {"extra.weight": t["output_norm.weight"]}},
     "output.weight has the shape": {"tensors": lambda t: {"output.weight": t["output.weight"].select_rows(0, 10)}},
     "llama.block_count is int32": {"keys": lambda k: {"llama.block_count": np.int32(2)}},
     "occurs twice": {"keys": lambda k: {"tokenizer.ggml.tokens": ["a", *k["tokenizer.ggml.tokens"][1:]]}},
     "'made-up' is not supported": {"keys": lambda k: {"tokenizer.ggml.pre": "made-up"}},
     "Phi-3's tokens": {"keys": lambda k: {"general.name": "not phi3"}},
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("cause", REFUSED)

@@ -9,7 +9,8 @@ from ggufsmith.core.reader import read_gguf
 from ggufsmith.quant.imatrix import Imatrix
 from ggufsmith.quant.presets import output_name
 
-RUN = ("-c", 64, "--chunks", 6, "-t", 1, "-ub", 16)  # larger batches would go to BLAS, where a build has it
+# Larger batches would go to BLAS, where a build has it. An F16 cache could tip a near tie between experts.
+RUN = ("-c", 64, "--chunks", 6, "-t", 1, "-ub", 16, "-fa", "off", "-ctk", "f32", "-ctv", "f32")
 
 
 def number(pattern, output):
