@@ -7,20 +7,22 @@ from pathlib import Path
 from peers import GGUFSMITH, divergence, peer, run, save_logits
 
 import ggufsmith
+from ggufsmith.defaults import EFFORTS
 from ggufsmith.source import CALIBRATION_TEXT, EVALUATION_TEXT
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--peer", type=peer, action="append", required=True, help="NAME=FOLDER; llama.cpp first")
 parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
 parser.add_argument("--presets", default="Q4_K_M")
-parser.add_argument("--jobs", default="quantize,imatrix,eval")
+parser.add_argument("--jobs", default="quantize,imatrix,eval", help="of these and efforts")
 parser.add_argument(
     "--imatrix", type=Path, help="for every side to quantize with; by default ours, of the bundled text"
 )
 parser.add_argument("--text", type=Path, default=EVALUATION_TEXT, help="to evaluate on")
-parser.add_argument("--chunks", type=int, default=8, help="for the imatrix and eval jobs")
+parser.add_argument("--chunks", type=int, default=8, help="for the imatrix, eval and efforts jobs")
 parser.add_argument("--kld-chunks", type=int, default=32, help="to judge the quantized files on; 0 to skip")
 parser.add_argument("--logits", type=Path, help="the base model's KL file; made if it is missing")
+parser.add_argument("--keep", type=Path, help="a folder for the files written; by default a temporary one")
 parser.add_argument("--threads", type=int, default=2)
 args = parser.parse_args()
 peers, jobs, threads = dict(args.peer), args.jobs.split(","), args.threads
@@ -38,7 +40,7 @@ def compare(job, commands, note=lambda name: ""):
 
 print("| Job | Program | Seconds | Times ours | Peak MB | KL divergence |\n|---|---|---|---|---|---|")
 with tempfile.TemporaryDirectory() as scratch:
-    folder = Path(scratch)
+    folder = args.keep or Path(scratch)
     base, logits = ggufsmith.convert(args.model, folder / "base.gguf").path, args.logits or folder / "base.kld"
     imatrix = args.imatrix or ggufsmith.imatrix(base, folder / "imatrix.gguf", chunks=64).path
     legacy = folder / "imatrix.dat"  # the same matrix, in the older form that forks read
@@ -67,3 +69,14 @@ with tempfile.TemporaryDirectory() as scratch:
         file, options = ggufsmith.quantize(base, preset, folder / "timed.gguf").path, ("-f", args.text, *chunks)
         theirs = {n: (p / "llama-perplexity", "-m", file, *options, "-t", threads) for n, p in peers.items()}
         compare(f"eval {preset}", {"ggufsmith": (*GGUFSMITH, "eval", file, *options, "-j", threads), **theirs})
+    for preset in args.presets.split(",") if "efforts" in jobs else ():
+        options, timed = ("-f", CALIBRATION_TEXT, *chunks), folder / "timed.gguf"
+        chain = run(judge / "llama-imatrix", "-m", base, *options, "-o", timed, "-t", threads, "--no-ppl").seconds
+        chain += run(judge / "llama-quantize", "--imatrix", timed, base, folder / "out.gguf", preset, threads).seconds
+        print(f"| imatrix and quantize {preset} | {args.peer[0][0]} | {chain:.1f} | | | |")
+        for effort in EFFORTS:
+            done = run(
+                *GGUFSMITH, "quantize", base, "-t", preset, *options, "--effort", effort, "-o", timed, "-j", threads
+            )
+            cells = f"{done.seconds:.1f} | {chain / done.seconds:.2f} | {done.peak_megabytes:.0f}"
+            print(f"| quantize {preset} --effort {effort} | ggufsmith | {cells} | |", flush=True)
