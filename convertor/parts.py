@@ -21,6 +21,7 @@ LLAMA_DEFAULTS = {
     "rms_norm_eps": 1e-6,
 }
 LLAMA_IDS = {"bos_token_id": 1, "eos_token_id": 2}
+_MAX_LAYERS = 4096
 TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
 
 
@@ -35,6 +36,8 @@ def heads(config: Config) -> tuple[int, int, int]:
 
 
 def size_keys(config: Config) -> Keys:
+    if config.size("num_hidden_layers") > _MAX_LAYERS:
+        config.refuse(f"it claims more than {_MAX_LAYERS} layers")
     return {
         "block_count": config.size("num_hidden_layers"),
         "context_length": config.size("max_position_embeddings"),

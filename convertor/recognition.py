@@ -17,10 +17,15 @@ WRAPPERS = {
     "llava_next": "llama",
     "llava_onevision": "qwen2",
     "mistral3": "mistral",
+    "qwen2_vl": "qwen2",
+    "qwen2_5_vl": "qwen2",
+    "qwen3_vl": "qwen3",
     "smolvlm": "llama",
 }
 WRAPPER_PREFIXES = ("language_model.", "text_model.")
-WRAPPER_DROPPED = {r"(vision_tower|vision_model|multi_modal_projector|connector|image_newline)\b.*": "not for text"}
+WRAPPER_DROPPED = {
+    r"(visual|vision_tower|vision_model|multi_modal_projector|connector|image_newline)\b.*": "not for text"
+}
 
 
 @dataclass(frozen=True)
@@ -37,13 +42,14 @@ def recognise(folder: Path) -> Recognised:
     model_type, classes = str(config.get("model_type")), config.get("architectures", [])
     name = str(classes[0] if isinstance(classes, list) and classes else "")
     if text_only := model_type in WRAPPERS:
-        text = config.section("text_config")
+        text = config.section("text_config") if config.get("text_config") else config
+        inner = WRAPPERS[model_type] if "_vl" in model_type else text.get("model_type", WRAPPERS[model_type])
         outer = {
             key: config.get(key)
             for key in ("tie_word_embeddings", "quantization_config", "eos_token_id")
             if config.get(key)
         }
-        config = config.changed({"model_type": WRAPPERS[model_type], **text.values, **outer}, replace=True)
+        config = config.changed({**text.values, **outer, "model_type": inner}, replace=True)
         model_type, name = str(config.get("model_type")), ""
 
     family = FAMILIES.get(model_type)

@@ -28,6 +28,7 @@ def rope_settings(config: Config) -> tuple[str, Config]:
         section.source,
     )
     kind = str(rope.get("rope_type", rope.get("type", "default")))
+    kind = "default" if kind == "mrope" else kind  # its three axes agree on text
     return "longrope" if rope.get("long_factor") else kind, rope
 
 

@@ -119,9 +119,13 @@ def wordpiece(folder):
     tokenizer.save(str(folder / "tokenizer.json"))
 
 
-def unigram(folder):
+def unigram_model():
     options = {"model_type": "unigram", "byte_fallback": False, "normalization_rule_name": "nmt_nfkc"}
-    proto = ModelProto.FromString(sentencepiece_model(**options, allow_whitespace_only_pieces=False))
+    return sentencepiece_model(**options, allow_whitespace_only_pieces=False, remove_extra_whitespaces=True)
+
+
+def unigram(folder):
+    proto = ModelProto.FromString(unigram_model())
     specials = ["<s>", "<pad>", "</s>", "<unk>"]
     tokenizer = Tokenizer(
         models.Unigram([*((s, 0) for s in specials), *((p.piece, p.score) for p in proto.pieces[3:])], 3)

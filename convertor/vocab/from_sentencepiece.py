@@ -1,5 +1,7 @@
 """Reads SentencePiece's own model file."""
 
+import base64
+import copy
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -9,19 +11,39 @@ from google.protobuf.message import DecodeError
 from sentencepiece import SentencePieceProcessor
 from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 
-from ggufsmith.convertor.vocab.settings import Settings
+from ggufsmith.convertor.vocab.settings import Json, Settings
 from ggufsmith.convertor.vocab.vocabulary import LEFT_OUT, Encoder, Token, Vocabulary, storable
 from ggufsmith.core.errors import InputError, blame
+from ggufsmith.core.vocabulary import SPACE
 
 _NORMALISATION = "SentencePiece's normalisation of characters and runs of spaces"
 _PREFIX = "no space prefix after a user-defined piece"
 _SPECIAL = (TokenType.CONTROL, TokenType.UNKNOWN)
 
 
+def _read(path: Path) -> ModelProto:
+    with blame(f"{path}: not a SentencePiece model", DecodeError):
+        return ModelProto.FromString(path.read_bytes())
+
+
+def spec_from_fairseq(path: Path) -> Json:
+    """XLM-RoBERTa's Unigram model. fairseq puts four specials in place of its three, and a mask after the rest."""
+    proto, first = _read(path), ["<s>", "<pad>", "</s>", "<unk>"]
+    if proto.trainer_spec.model_type != TrainerSpec.UNIGRAM:
+        raise InputError(f"{path}: only a Unigram model is supported under this name")
+    vocab = [*([text, 0.0] for text in first), *([p.piece, p.score] for p in proto.pieces[3:]), ["<mask>", 0.0]]
+    table = base64.b64encode(proto.normalizer_spec.precompiled_charsmap).decode()
+    return {
+        "model": {"type": "Unigram", "vocab": vocab, "unk_id": 3},
+        "added_tokens": [{"id": i, "content": vocab[i][0], "special": True} for i in (0, 1, 2, 3, len(vocab) - 1)],
+        "normalizer": {"type": "Precompiled", "precompiled_charsmap": table} if table else None,
+        "pre_tokenizer": {"type": "Metaspace", "replacement": SPACE, "prepend_scheme": "always"},
+        "post_processor": {"type": "BertProcessing", "cls": ["<s>", 0], "sep": ["</s>", 2]},
+    }
+
+
 def vocabulary_from_model(path: Path, settings: Settings, rows: int) -> Vocabulary:
-    with blame(path, OSError), blame(f"{path}: not a SentencePiece model", DecodeError):
-        stored = path.read_bytes()
-        proto = ModelProto.FromString(stored)
+    proto = _read(path)
     trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
     if trainer.model_type != TrainerSpec.BPE or not trainer.byte_fallback:
         raise InputError(f"{path}: only SentencePiece's BPE model with byte fallback is supported")
@@ -46,7 +68,7 @@ def vocabulary_from_model(path: Path, settings: Settings, rows: int) -> Vocabula
     space_prefix = normalizer.add_dummy_prefix and settings.values.get("add_prefix_space") is not False
 
     def encoder(without: Collection[str]) -> Encoder:
-        edited, kept = ModelProto.FromString(stored), tokens if LEFT_OUT in without else every_token
+        edited, kept = copy.deepcopy(proto), tokens if LEFT_OUT in without else every_token
         edited.normalizer_spec.add_dummy_prefix = space_prefix
         if _NORMALISATION in without:
             edited.normalizer_spec.precompiled_charsmap = b""

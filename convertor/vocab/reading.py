@@ -12,7 +12,14 @@ from ggufsmith.core.errors import InputError, blame
 from ggufsmith.core.files import read_json
 
 # tokenizer.json comes first, as in transformers, and its own rules stand whatever class is named.
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "rwkv_vocab_*.txt", "vocab.txt")
+VOCABULARY_FILES = (
+    "tokenizer.json",
+    "tokenizer.model",
+    "sentencepiece.bpe.model",
+    "vocab.json",
+    "rwkv_vocab_*.txt",
+    "vocab.txt",
+)
 _RANKS = re.compile(rb"(\xef\xbb\xbf)?[A-Za-z0-9+/]+=* \d+\r?\n")
 
 
@@ -30,6 +37,10 @@ def read_vocabulary(folder: Path, settings: Settings, rows: int) -> Vocabulary:
                 from ggufsmith.convertor.vocab.from_sentencepiece import vocabulary_from_model
 
                 return vocabulary_from_model(path, settings, rows)
+            case "sentencepiece.bpe.model":
+                from ggufsmith.convertor.vocab.from_sentencepiece import spec_from_fairseq
+
+                spec = spec_from_fairseq(path)
             case "vocab.json":
                 spec = spec_from_merges(path, settings)
             case "vocab.txt":

@@ -77,7 +77,7 @@ class _Header:
 def read_gguf(path: Path) -> Model:
     with blame(path, OSError, ValueError), path.open("rb") as file:
         if file.read(len(MAGIC)) != MAGIC:
-            raise ValueError("not a GGUF file")
+            raise ValueError("not a GGUF file (a checkpoint is given by its folder)")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             header, file_size = _Header(data), len(data)
             if (version := header.number(4)) not in (2, VERSION):

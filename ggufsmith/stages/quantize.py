@@ -1,3 +1,4 @@
+import logging
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,8 @@ from ggufsmith.source import CALIBRATION_TEXT, chunks_for, open_source, weights_
 from ggufsmith.stages.job import Job, find_effort
 from ggufsmith.stages.output import ModelFile, TensorInfo, tensor_infos, tensor_table
 from ggufsmith.stages.planning import REALLOCATED, Request, parse_size
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -56,11 +59,13 @@ def quantize(
         (size is not None and bpw is not None, "give either a size or a bpw limit, not both"),
         (bpw is not None and not (math.isfinite(bpw) and bpw > 0), f"bpw must be a positive number, not {bpw}"),
         (output is None and not dry_run, "give an output file, or ask for a dry run"),
-        (imatrix is not None and effort != "fast", f"the effort {effort} needs calibration text, not an imatrix"),
-        (imatrix is not None and named_text and not limited, "give either an imatrix or a calibration text, not both"),
     ):
         if wrong:
             raise InputError(cause)
+    if imatrix is not None and effort != "fast":
+        log.warning("%s is not used: the effort %s gathers fuller statistics from the text", imatrix, effort)
+    elif imatrix is not None and named_text and not limited:
+        log.warning("the calibration text is not used, since an imatrix was given")
     chosen, limit = None if preset is None else find_preset(preset), None if size is None else parse_size(size)
     path, text = None if dry_run or output is None else Path(output), Path(text_file or CALIBRATION_TEXT)
 
@@ -78,7 +83,7 @@ def quantize(
         fixed = apply_rules(source, read_recipe(Path(recipe))) if recipe else {}
         ids = chunks_for(source, text, context, chunks) if named_text or limited or effort != "fast" else None
 
-        job = Job(source, effort, ids, text.name, importance)
+        job = Job(source, effort, ids, text.name, importance if effort == "fast" else None)
         design = job.design(Request(chosen, limit, bpw, fixed))
         if path:
             with staged(path) as scratch:

@@ -22,7 +22,8 @@ def fit(
     if to_outputs:
         (w,) = weights.values()
         errors = errors - np.stack([_product(w, gram) for gram in moments.grams])
-    move = regress(errors, metric)
+    # With fewer tokens than columns, as a rare expert has, any error could be fitted and none predicted.
+    move = regress(errors, metric) if moments.tokens >= errors.shape[2] else np.zeros_like(errors[0])
 
     def fit_one(name: str) -> Tensor:
         corrected = weights[name].take(metric.order, axis=1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -72,6 +73,10 @@ def tune_layers(model: Model, targets: Sequence[Target], chunks: Ints, fineness:
             target.put(name, expert * tensor.rows, tensor.read_all())
         return fitted
 
+    def follow(wanted: list[Site], index: int) -> None:
+        fitted, expert = fit_site(wanted, targets[index], streams[index]), wanted[0].route.expert
+        streams[index].proceed({(name, expert): Matrix.pack(tensor) for name, tensor in fitted.items()})
+
     with progress("tune", source.network.hp.n_layer) as advance:
         for layer in range(source.network.hp.n_layer):
             originals, choices = load_layer(model, layer, exact=False), [list[Ints]() for _ in source.batches]
@@ -79,9 +84,7 @@ def tune_layers(model: Model, targets: Sequence[Target], chunks: Ints, fineness:
                 stream.enter(layer, choices)
             while wanted := source.sites:
                 source.proceed(originals, leads=True)
-                for target, stream in zip(targets, streams, strict=True):
-                    fitted, expert = fit_site(wanted, target, stream), wanted[0].route.expert
-                    stream.proceed({(name, expert): Matrix.pack(tensor) for name, tensor in fitted.items()})
+                parallel_map(partial(follow, wanted), range(len(targets)))
             advance(1)
 
     if "output.weight" in model.tensors:

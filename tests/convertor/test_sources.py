@@ -13,7 +13,7 @@ import ggufsmith
 from checkpoints import edit_weights, reference_model
 from ggufsmith.core.reader import read_gguf
 from ggufsmith.runtime.forward import logits_of
-from vocabularies import VOCAB, edit_json
+from vocabularies import VOCAB, byte_level, edit_json
 
 IDS = np.random.default_rng(0).integers(0, 1000, 40)
 
@@ -157,3 +157,26 @@ def test_what_llama_cpp_cannot_follow_is_refused_by_name(copy_of, name, change, 
     edit_json(copy := copy_of(name) / "config.json", **change)
     with pytest.raises(ggufsmith.InputError, match=cause):
         ggufsmith.inspect(copy.parent)
+
+
+_TEXT = {"vocab_size": VOCAB, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+_TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.1, "bos_token_id": 1}
+_MROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 1e3, "mrope_section": [2, 3, 3]}}
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "depth": 1}
+WRAPPED = {
+    "llava": {"text_config": _TEXT | {"model_type": "llama"}, "vision_config": _VISION | {"image_size": 32}},
+    "mistral3": {"text_config": _TEXT, "vision_config": _VISION | {"head_dim": 8}},
+    "qwen2_vl": {"text_config": _TEXT | _MROPE, "vision_config": {"depth": 1, "embed_dim": 16, "num_heads": 2}},
+    "qwen3_vl": {"text_config": _TEXT | _MROPE | {"head_dim": 16}, "vision_config": _VISION | {"num_heads": 2}},
+}
+
+
+@pytest.mark.parametrize("model_type", WRAPPED)
+def test_the_text_model_inside_a_multimodal_one(tmp_path, model_type):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(model_type, **json.loads(json.dumps(WRAPPED[model_type])))
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
+    byte_level(tmp_path)
+    result = ggufsmith.verify(ggufsmith.convert(tmp_path, tmp_path / "out.gguf").path, tmp_path)
+    assert (result.passed, result.checks[-1].name, result.checks[-1].status) == (True, "logits", "passed")
+    assert "text only" in str(result)

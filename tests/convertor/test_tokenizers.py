@@ -17,7 +17,7 @@ from ggufsmith.checks.tokens import AWKWARD_TEXTS, check_tokens
 from ggufsmith.convertor.vocab import splitting
 from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
 from ggufsmith.source import open_source
-from vocabularies import VOCAB, byte_ranks, edit_json, sentencepiece_model
+from vocabularies import VOCAB, byte_ranks, edit_json, sentencepiece_model, unigram_model
 
 LLAMA3_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
@@ -229,3 +229,12 @@ def test_code_llama_s_infill_tokens(copy_of):
     edit_json(folder / "tokenizer_config.json", added_tokens_decoder=added)
     keys = ggufsmith.inspect(folder).metadata
     assert [keys[f"tokenizer.ggml.{role}_token_id"] for role in ("fim_pre", "fim_mid", "fim_suf", "eot")] == list(added)
+
+
+def test_xlm_roberta_s_own_model_file_gives_sentencepiece_s_ids(copy_of):
+    (copy := copy_of("xlm-roberta") / "tokenizer.json").unlink()
+    copy.with_name("sentencepiece.bpe.model").write_bytes(unigram_model())
+    source, encode = sentencepiece.SentencePieceProcessor(model_proto=unigram_model()), ours(copy.parent)
+    for text in jumbles():  # sorted, since SentencePiece's F32 sums break ties between orders of the same pieces
+        assert sorted(encode(text)) == sorted([0, *(index + 1 if index else 3 for index in source.encode(text)), 2])
+    assert token_check(copy.parent)[0].status == "passed"

@@ -5,7 +5,7 @@ import pytest
 from ggufsmith import InputError
 from ggufsmith.core.model import Model, Tensor, Type
 from ggufsmith.core.reader import read_gguf
-from ggufsmith.core.writer import file_size, write_gguf
+from ggufsmith.core.writer import file_size, write_gguf, writing
 from ggufsmith.stages.output import save
 
 WEIGHTS = np.arange(2 * 3 * 5, dtype=np.float32).reshape(2, 3, 5)
@@ -90,3 +90,13 @@ def test_a_file_larger_than_the_disk_is_refused_up_front(tmp_path):
     with pytest.raises(InputError, match="the disk has"):
         save(Model({}, {"a": Tensor((1 << 30, 1 << 25), Type.F32, None)}), tmp_path / "huge.gguf", "write")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_tensor_past_4_gib_and_2_to_the_31_elements(tmp_path):
+    huge, marked = Tensor(((1 << 21) + 1, 1024), Type.F16, None), np.arange(2048).astype(np.uint8)[None]
+    with writing(Model({}, {"huge": huge, "after": Tensor.from_floats(WEIGHTS)}), tmp_path / "sparse.gguf") as writer:
+        writer.put("huge", huge.rows - 1, marked)
+    ours, theirs = read_gguf(tmp_path / "sparse.gguf"), gguf.GGUFReader(tmp_path / "sparse.gguf")
+    assert np.array_equal(ours.tensors["huge"].read(slice(huge.rows - 1, huge.rows)), marked)
+    assert theirs.tensors[0].data[-1].tobytes() == marked.tobytes()
+    assert np.array_equal(theirs.tensors[1].data, WEIGHTS)

@@ -60,3 +60,10 @@ def test_moments_are_weighted_sums_over_each_half():
     moments = moments_of([Sample(x[i], gains[i, :, 0].copy(), lambda i=i: t[i]) for i in range(2)], 5)
     np.testing.assert_allclose(moments.grams, (x * gains**2).mT @ x, 1e-4)
     np.testing.assert_allclose(moments.crosses, (t * gains**2).mT @ x, 1e-4)
+
+
+@pytest.mark.parametrize("tokens", [5, 60])
+def test_a_rare_expert_does_not_chase_the_residual_stream_s_error(tokens):
+    w, x, _ = problem(64, tokens)
+    noise = 10 * np.random.default_rng(1).standard_normal(x.shape, np.float32)
+    assert np.array_equal(fitted(w, x, x + noise, Type.F32, to_outputs=True), w)

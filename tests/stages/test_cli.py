@@ -1,7 +1,9 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from click.testing import CliRunner
@@ -9,6 +11,9 @@ from click.testing import CliRunner
 import ggufsmith
 from checkpoints import edit_weights
 from ggufsmith.cli import main
+from ggufsmith.core.model import Tensor
+from ggufsmith.core.reader import read_gguf
+from ggufsmith.core.writer import write_gguf
 from vocabularies import edit_json
 
 
@@ -132,3 +137,18 @@ def test_a_release_needs_neither_torch_nor_transformers(checkpoint, tmp_path):
     done = subprocess.run([sys.executable, "-c", script, *arguments], cwd=tmp_path, capture_output=True, check=True)
     assert b"| Q4_0 " in done.stdout
     assert (tmp_path / "llama-spm-GGUF" / "llama-spm-Q4_0.gguf").exists()
+
+
+def test_gaps_in_an_imatrix_get_a_default_and_are_reported(converted, text, tmp_path, caplog):
+    model = converted("granitemoe")
+    whole = read_gguf(ggufsmith.imatrix(model, tmp_path / "whole.gguf", text, chunks=1, context=4).path)
+    tensors = {name: tensor for name, tensor in whole.tensors.items() if not name.startswith("blk.0.attn_q.")}
+    tensors["blk.1.ffn_up_exps.weight.counts"] = Tensor.from_floats(np.zeros((5, 1)))
+    write_gguf(replace(whole, tensors=tensors), tmp_path / "gaps.gguf")
+    with caplog.at_level("WARNING", "ggufsmith"):
+        guided = ggufsmith.quantize(model, "Q4_1", tmp_path / "guided.gguf", imatrix=tmp_path / "gaps.gguf").path
+    assert "such as blk.0.attn_q.weight" in caplog.text
+    assert "saw no token" in caplog.text
+    files = read_gguf(guided), read_gguf(ggufsmith.quantize(model, "Q4_1", tmp_path / "plain.gguf").path)
+    for name, same in (("0.attn_q", True), ("1.ffn_up_exps", True), ("1.attn_q", False)):
+        assert np.array_equal(*(file.tensors[f"blk.{name}.weight"].read_all() for file in files)) == same
