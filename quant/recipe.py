@@ -30,7 +30,9 @@ def parse_rule(text: str, source: str) -> Rule:
 
 def read_recipe(path: Path) -> list[Rule]:
     lines = enumerate((line.strip() for line in read_text(path).split("\n")), 1)
-    return [parse_rule(line, f"{path}, line {number}") for number, line in lines if line and line[0] != "#"]
+    if rules := [parse_rule(line, f"{path}, line {number}") for number, line in lines if line and line[0] != "#"]:
+        return rules
+    raise InputError(f"{path}: the recipe holds no PATTERN=TYPE line")
 
 
 def recipe_text(model: Model) -> str:
