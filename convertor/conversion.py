@@ -1,7 +1,7 @@
 """A checkpoint as a lazy `Model`, whose tensors keep their source types."""
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ggufsmith.convertor.card import general_keys
@@ -20,7 +20,7 @@ from ggufsmith.convertor.weights.checkpoint import Checkpoint
 from ggufsmith.convertor.weights.files import weight_files
 from ggufsmith.core.errors import InputError
 from ggufsmith.core.files import read_json, read_optional_json
-from ggufsmith.core.model import Model
+from ggufsmith.core.model import Model, Tensor
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +36,7 @@ class Conversion:
     settings: Settings
     stops: list[int]  # the tokens on which the source ends generation
     differences: list[Difference]
+    has_fp8: bool
 
 
 def convert_checkpoint(source: str, weights: bool = True, adapter_base: str | None = None) -> Conversion:
@@ -46,32 +47,21 @@ def convert_checkpoint(source: str, weights: bool = True, adapter_base: str | No
     elif adapter_base:
         raise InputError(f"{source}: a base was given, and this is not a PEFT adapter")
     found, folders = recognise(base.folder), (location.folder, base.folder)
-    family, config = found.family, found.config
-    keys = family.keys(config)
+    found.family.keys(found.config)  # what the config rules out is refused before any weights are read
     generation = read_optional_json(base.folder / "generation_config.json")
     generation |= read_optional_json(location.folder / "generation_config.json")
 
-    metadata: Keys = {"general.architecture": family.architecture, "general.type": "model"}
-    tensors, files = {}, [path for folder in folders for pattern in SMALL_FILES for path in folder.glob(pattern)]
+    metadata: Keys = {"general.architecture": found.family.architecture, "general.type": "model"}
+    read = _read_weights(source, found, adapter) if weights else _Weights(found.config)
     if weights:
-        files += (shards := [base.folder / name for name in weight_files(base.folder)])
-        checkpoint = Checkpoint(shards, source, (*family.prefixes, *WRAPPER_PREFIXES * found.text_only))
-        fp8.apply_scales(checkpoint, config)
-        if adapter:
-            files.append(path := min((location.folder / name for name in peft.WEIGHTS), key=lambda p: not p.exists()))
-            config = _merge(checkpoint, path, adapter, found)
-            keys = family.keys(config)
-        tensors = dict(family.tensors(config, checkpoint))
-        checkpoint.settle(
-            {**_ALWAYS_DROPPED, **fp8.DROPPED, **family.dropped, **(WRAPPER_DROPPED if found.text_only else {})}
-        )
-        metadata |= general_keys(location, tensors, generation)
+        metadata |= general_keys(location, read.tensors, generation)
+    family, config = found.family, read.config
 
     folder = next((f for f in folders if any(any(f.glob(name)) for name in VOCABULARY_FILES)), base.folder)
     settings, rows = Settings.read(folder, family.dialect), config.size("vocab_size")
     vocabulary = read_vocabulary(folder, settings, rows)
     stops = stop_ids(vocabulary, settings, config, generation)
-    metadata |= {f"{family.architecture}.{key}": value for key, value in keys.items()}
+    metadata |= {f"{family.architecture}.{key}": value for key, value in family.keys(config).items()}
     metadata |= tokenizer_keys(vocabulary, settings, config, stops, rows)
 
     differences = family.differences(config) + rope_differences(config)
@@ -79,8 +69,35 @@ def convert_checkpoint(source: str, weights: bool = True, adapter_base: str | No
         differences.append(Difference("text only: the vision parts of this model are left out"))
     for difference in differences if weights else ():
         log.warning("%s: %s", source, difference.text)
-    model = Model(metadata, tensors, source, tuple(files))
-    return Conversion(model, location, base, vocabulary, settings, stops, differences)
+    files = (*read.files, *(path for folder in folders for pattern in SMALL_FILES for path in folder.glob(pattern)))
+    model = Model(metadata, read.tensors, source, files)
+    return Conversion(model, location, base, vocabulary, settings, stops, differences, read.has_fp8)
+
+
+@dataclass(frozen=True)
+class _Weights:
+    config: Config  # an adapter may bring a larger vocabulary
+    tensors: dict[str, Tensor] = field(default_factory=dict)
+    files: tuple[Path, ...] = ()
+    has_fp8: bool = False
+
+
+def _read_weights(source: str, found: Recognised, adapter: Config | None) -> _Weights:
+    family, config = found.family, found.config
+    files = [config.folder / name for name in weight_files(config.folder)]
+    checkpoint = Checkpoint(files, source, (*family.prefixes, *WRAPPER_PREFIXES * found.text_only))
+    has_fp8 = any(stored.dtype.startswith("F8") for stored in checkpoint.left.values())
+    fp8.apply_scales(checkpoint, config)
+    if adapter:
+        files.append(path := min((adapter.folder / name for name in peft.WEIGHTS), key=lambda p: not p.exists()))
+        peft.merge_adapter(checkpoint, path, adapter, family.embedding if config.get("tie_word_embeddings") else None)
+        if (table := checkpoint.left.get(family.embedding)) and table.path == path:
+            config = config.changed({"vocab_size": table.shape[0]})
+    tensors = dict(family.tensors(config, checkpoint))
+    checkpoint.settle(
+        _ALWAYS_DROPPED | fp8.DROPPED | dict(family.dropped) | (WRAPPER_DROPPED if found.text_only else {})
+    )
+    return _Weights(config, tensors, tuple(files), has_fp8)
 
 
 def _adapter_config(folder: Path) -> Config | None:
@@ -92,11 +109,3 @@ def _base_of(adapter: Config) -> str:
     if not (name := adapter.get("base_model_name_or_path")):
         adapter.refuse("it names no base model; give one with --adapter-base")
     return f"{name}@{adapter.get('revision')}" if adapter.get("revision") else str(name)
-
-
-def _merge(checkpoint: Checkpoint, path: Path, adapter: Config, found: Recognised) -> Config:
-    """Returns the base's config, with the vocabulary size of the embedding if the adapter brings its own."""
-    embedding = found.family.embedding
-    peft.merge_adapter(checkpoint, path, adapter, embedding if found.config.get("tie_word_embeddings") else None)
-    stored = checkpoint.left.get(embedding)
-    return found.config.changed({"vocab_size": stored.shape[0]} if stored and stored.path == path else {})

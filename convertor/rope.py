@@ -9,6 +9,7 @@ from ggufsmith.convertor.family import Difference, Keys, Tensors
 from ggufsmith.core.errors import blame
 from ggufsmith.core.model import Tensor
 
+_LEAST_CONTEXT = 256  # that llama.cpp allocates
 _TRAINED = "original_max_position_embeddings"
 # The scalings that are stored as tensors, by the model types for which llama.cpp reads them.
 _TENSOR_KINDS = {"phi3": ("longrope",), **dict.fromkeys(("llama", "mistral", "mixtral"), ("llama3", "longrope"))}
@@ -20,7 +21,7 @@ def rope_settings(config: Config) -> tuple[str, Config]:
     section = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     inherited = {
         "rope_theta": config.get("rope_theta", 10000.0),
-        "partial_rotary_factor": config.get("partial_rotary_factor"),
+        "partial_rotary_factor": config.get("partial_rotary_factor", 1.0),
         _TRAINED: config.get("max_position_embeddings"),
     }
     rope = Config(
@@ -72,11 +73,14 @@ def rope_tensors(config: Config, head_size: int) -> Tensors:
 
 
 def rope_differences(config: Config) -> list[Difference]:
-    texts = {
-        "dynamic": "llama.cpp does not stretch rope past the trained context, as dynamic scaling does",
-        "longrope": "llama.cpp picks LongRoPE's long factors by the context it allocates, not by the text's length",
-    }
-    return [Difference(text) for kind, text in texts.items() if kind == rope_settings(config)[0]]
+    kind, rope = rope_settings(config)
+    if kind == "dynamic":
+        return [Difference("llama.cpp does not stretch rope past the trained context, as dynamic scaling does")]
+    if kind != "longrope":
+        return []
+    always_long = {"rope_parameters": {**rope.values, "rope_type": kind, "short_factor": rope.get("long_factor")}}
+    text = "llama.cpp picks LongRoPE's long factors by the context it allocates, not by the text's length"
+    return [Difference(text, always_long if rope.size(_TRAINED) < _LEAST_CONTEXT else {})]
 
 
 def _dimensions(rope: Config, head_size: int) -> int:

@@ -3,12 +3,15 @@
 import json
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from ggufsmith.checks.check import Check
 from ggufsmith.core.model import Model
 from ggufsmith.core.vocabulary import KEY
 from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
+from ggufsmith.source import Source
 
+_ROLES = ("bos", "eos")  # what llama.cpp gives a template
 _TURNS = [
     {"role": "system", "content": "Be brief."},
     {"role": "user", "content": " What is 2 + 2?\n"},
@@ -17,21 +20,40 @@ _TURNS = [
 ]
 
 
-def special_texts(tokenizer: Tokenizer) -> dict[str, str]:
-    """What llama.cpp gives a template."""
-    return {role: tokenizer.tokens[index] for role in ("bos", "eos") for index in tokenizer.role(role)}
+@dataclass(frozen=True)
+class Conversation:
+    """How a source holds one."""
+
+    template: str
+    roles: Mapping[str, str]  # the texts of BOS and EOS
+    stops: list[int]
+
+    @staticmethod
+    def of(source: Source) -> "Conversation":
+        if conversion := source.conversion:
+            settings = conversion.settings
+            roles = {role: text for role, text in settings.roles.items() if role in _ROLES}
+            return Conversation(settings.templates.get("default", ""), roles, conversion.stops)
+        tokenizer, template = Tokenizer(source.model), source.model.get("tokenizer.chat_template", str, "")
+        return Conversation(template, _special_texts(tokenizer), sorted(tokenizer.stops))
 
 
-def check_template(file: Model, tokenizer: Tokenizer, template: str | None, roles: Mapping[str, str]) -> Check:
-    """`template` and `roles` are the source's."""
-    if not template:
+def _special_texts(tokenizer: Tokenizer) -> dict[str, str]:
+    return {role: tokenizer.tokens[index] for role in _ROLES for index in tokenizer.role(role)}
+
+
+def check_template(file: Model, tokenizer: Tokenizer, source: Conversation) -> Check:
+    if not source.template:
         return Check("chat template", "skipped", "the source has none")
     if not (stored := file.get("tokenizer.chat_template", str, "")):
         return Check("chat template", "failed", "the source has one, and the file has none")
-    own = special_texts(tokenizer)
+    own = _special_texts(tokenizer)
     for turns in (_TURNS[1:2], _TURNS[1:], _TURNS):
         for prompt in (True, False):
-            ours, theirs = _render(stored, own, turns, prompt), _render(template, {**own, **roles}, turns, prompt)
+            ours, theirs = (
+                _render(stored, own, turns, prompt),
+                _render(source.template, {**own, **source.roles}, turns, prompt),
+            )
             if ours != theirs:
                 return Check("chat template", "failed", f"it renders {ours[:200]!r}, and the source's {theirs[:200]!r}")
     return Check("chat template", "passed", "6 conversations render alike")

@@ -38,6 +38,8 @@ def run_source(conversion: "Conversion", ids: Ints) -> Reference:
     """Never with the checkpoint's own code, and with transformers set to differ as llama.cpp does."""
     if not (importlib.util.find_spec("torch") and importlib.util.find_spec("transformers")):
         raise Unavailable("it needs the torch extra")
+    if conversion.has_fp8:
+        raise Unavailable("transformers does not run FP8 weights in F32")
     if hasattr(os, "sysconf") and 8 * conversion.model.parameters > os.sysconf("SC_PHYS_PAGES") * os.sysconf(
         "SC_PAGE_SIZE"
     ):
@@ -64,9 +66,16 @@ def _load(transformers: Any, conversion: "Conversion", dtype: object) -> Any:
     kind = "ForCausalLM" if config is config.get_text_config() else "ForImageTextToText"
     if conversion.model.architecture == "bert":
         kind = "ForSequenceClassification" if "cls.output.weight" in tensors else ""
-    model = getattr(transformers, f"AutoModel{kind}").from_pretrained(
-        folder, config=config, dtype=dtype, attn_implementation="eager", trust_remote_code=False
+    model, loading = getattr(transformers, f"AutoModel{kind}").from_pretrained(
+        folder,
+        config=config,
+        output_loading_info=True,
+        dtype=dtype,
+        attn_implementation="eager",
+        trust_remote_code=False,
     )
+    if missing := sorted(name for name in loading["missing_keys"] if "pooler." not in name):
+        raise ValueError(f"it does not find {missing[0]}")
     if conversion.location != conversion.base:
         model = importlib.import_module("peft").PeftModel.from_pretrained(model, conversion.location.folder)
     return model.eval()

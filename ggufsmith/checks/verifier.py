@@ -6,14 +6,15 @@ from functools import cached_property
 
 import numpy as np
 
-from ggufsmith.checks.chat import check_stops, check_template, special_texts
+from ggufsmith.checks.chat import Conversation, check_stops, check_template
 from ggufsmith.checks.check import Check
 from ggufsmith.checks.loader import check_finite, check_loader
 from ggufsmith.checks.reference import Reference, Unavailable, check_logits, run_gguf, run_source
 from ggufsmith.checks.tokens import check_tokens
 from ggufsmith.checks.weights import check_weights
 from ggufsmith.core.errors import InputError
-from ggufsmith.core.model import Model, Type
+from ggufsmith.core.model import Model, Tensor, Type
+from ggufsmith.runtime.architecture import ARCHITECTURES, architecture_of
 from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
 from ggufsmith.source import Source, weights_of
 
@@ -34,44 +35,36 @@ class Verifier:
 
     def check(self, file: Model) -> list[Check]:
         checks = [check_loader(file), check_finite(file)]
-        if self._source is None or any(check.status != "passed" for check in checks):
+        if self._source is None or any(check.status == "failed" for check in checks):
             return checks
         base = weights_of(self._source)
+        if file.architecture != base.architecture:
+            return [
+                *checks,
+                Check("weights", "failed", f"it is {file.architecture}, and its source {base.architecture}"),
+            ]
+        checks.append(check_weights(file, base))
+        if file.architecture not in ARCHITECTURES:
+            return checks
+
         # Rounding would hide a small fault, so a lossy file's settings are run on the source's weights.
-        lossless = all(
-            t.type in (Type.F32, getattr(base.tensors.get(n), "type", None)) for n, t in file.tensors.items()
-        )
-        settings = [
-            item for item in file.metadata.items() if item[0].startswith((file.architecture + ".", "tokenizer."))
-        ]
-        key = pickle.dumps([settings, file.metadata.get("general.name"), file.source if lossless else None])
+        lossless = all(_is_lossless(tensor, base.tensors.get(name)) for name, tensor in file.tensors.items())
+        relevant = (file.architecture + ".", "tokenizer.", "general.name")
+        key = pickle.dumps([lossless and file.source, *(i for i in file.metadata.items() if i[0].startswith(relevant))])
         if key not in self._by_metadata:
             runnable = file if lossless else replace(base, metadata=file.metadata, source=file.source)
             self._by_metadata[key] = [*self._text_checks(file, self._source), self._logits(runnable)]
-        return [*checks, check_weights(file, base), *self._by_metadata[key]]
+        return checks + self._by_metadata[key]
 
     def _text_checks(self, file: Model, source: Source) -> list[Check]:
         tokenizer = Tokenizer(file)
         tokens, limits = check_tokens(tokenizer, source)
-        self.differences += [
-            text
-            for limit in limits
-            if (text := f"GGUF cannot express this tokenizer rule: {limit}") not in self.differences
-        ]
-        if conversion := source.conversion:
-            template, roles, stops = (
-                conversion.settings.templates.get("default"),
-                conversion.settings.roles,
-                conversion.stops,
-            )
-            roles = {role: text for role, text in roles.items() if role in ("bos", "eos")}
-        else:
-            original = Tokenizer(source.model)
-            template, roles = source.model.get("tokenizer.chat_template", str, ""), special_texts(original)
-            stops = sorted(original.stops)
-        if file.get(".attention.causal", bool, True):
-            return [tokens, check_template(file, tokenizer, template, roles), check_stops(file, tokenizer, stops)]
-        return [tokens]
+        notes = [f"GGUF cannot express this tokenizer rule: {limit}" for limit in limits]
+        self.differences = list(dict.fromkeys(self.differences + notes))
+        if architecture_of(file).kind == "encoder":
+            return [tokens]
+        wanted = Conversation.of(source)
+        return [tokens, check_template(file, tokenizer, wanted), check_stops(file, tokenizer, wanted.stops)]
 
     def _logits(self, model: Model) -> Check:
         if isinstance(reference := self._reference, str):
@@ -92,3 +85,7 @@ class Verifier:
             return run_source(conversion, ids) if conversion else run_gguf(weights_of(self._source), ids)
         except Unavailable as reason:
             return str(reason)
+
+
+def _is_lossless(tensor: Tensor, source: Tensor | None) -> bool:
+    return tensor.type == Type.F32 or (source is not None and tensor.type == source.type)

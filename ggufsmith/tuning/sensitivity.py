@@ -7,6 +7,7 @@ output error is measured, by rounding a sample of each matrix's rows with error 
 from collections import defaultdict
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ggufsmith.core.errors import blame
 from ggufsmith.core.model import Floats, Ints, Model, Tensor, Type
@@ -74,14 +75,7 @@ def _site_losses(traces: list[Trace], matrices: list[Tensor], row_weights: list[
     metric = moments_of([Sample(trace.site.inputs, trace.site.route.gains) for trace in traces]).metric(types)
     shares = np.concatenate([trace.tokens for trace in traces]).astype(float)
     shares /= max(shares.sum(), 1e-300)
-    # The variance that rounding the inputs to 8 bits adds to each column, for each size of block.
-    noise = {
-        block: (shares @ np.abs(inputs).reshape(len(inputs), inputs.shape[1] // block, block).max(axis=2) ** 2).repeat(
-            block
-        )
-        / (12 * 127**2)
-        for block in {FORMATS[type].block for type in types if type in FORMATS}
-    }
+    noise = {block: _input_noise(inputs, shares, block) for block in {FORMATS[t].block for t in types if t in FORMATS}}
 
     def losses(tensor: Tensor, weights: Floats) -> dict[Type, float]:
         sample, result = _sampled_rows(tensor, weights), {}
@@ -94,3 +88,9 @@ def _site_losses(traces: list[Trace], matrices: list[Tensor], row_weights: list[
         return result
 
     return [losses(tensor, weights) for tensor, weights in zip(matrices, row_weights, strict=True)]
+
+
+def _input_noise(inputs: Floats, shares: NDArray[np.float64], block: int) -> NDArray[np.float64]:
+    """The variance that rounding the inputs to 8 bits, in blocks of this size, adds to each column."""
+    peaks = np.abs(inputs).reshape(len(inputs), inputs.shape[1] // block, block).max(axis=2)
+    return np.repeat(shares @ (peaks / 127) ** 2 / 12, block)

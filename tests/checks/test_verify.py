@@ -7,11 +7,14 @@ from click.testing import CliRunner
 import ggufsmith
 from checkpoints import MODELS
 from ggufsmith.cli import main
-from ggufsmith.convertor.weights.reshape import pair_rope_halves
+from ggufsmith.convertor.weights.reshape import pair_rope_halves, scaled
 from ggufsmith.core.model import Tensor, Type
 from ggufsmith.core.reader import read_gguf
 from ggufsmith.core.writer import write_gguf
+from ggufsmith.quant.tensors import floats_of
 from vocabularies import edit_json
+
+UP = "blk.0.ffn_up.weight"
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -116,3 +119,25 @@ def test_what_llama_cpp_refuses_fails_without_a_source(llama_cpp, converted, tex
     assert (result.exit_code, cause in result.stdout) == (1, True)
     with pytest.raises(AssertionError):
         llama_cpp("perplexity", "-m", file, "-f", text, "-c", 32, "--chunks", 1, "-t", 1)
+
+
+@pytest.mark.parametrize(
+    ("name", "edit", "cause"),
+    [
+        ("llama-biases", lambda t: t.pop("blk.1.attn_output.bias"), "blk.1.attn_output.bias is in its source alone"),
+        ("llama-biases", lambda t: t.pop("output.weight"), "output.weight is unlike"),
+        ("llama3", lambda t: t.pop("rope_freqs.weight"), "rope_freqs.weight is in its source alone"),
+        ("granite", lambda t: t.update({UP: scaled(Tensor.from_floats(floats_of(t[UP])), 2)}), f"{UP} is unlike"),
+    ],
+)
+def test_a_quantized_file_s_dropped_or_rescaled_tensors_are_caught(checkpoint, tmp_path, name, edit, cause):
+    model = read_gguf(ggufsmith.quantize(checkpoint(name), "Q8_0", tmp_path / "sound.gguf").path)
+    edit(model.tensors)
+    write_gguf(model, tmp_path / "faulty.gguf")
+    assert cause in failures(tmp_path / "faulty.gguf", checkpoint(name))["weights"]
+
+
+def test_a_context_so_short_that_llama_cpp_always_takes_the_long_factors(copy_of, tmp_path):
+    edit_json((folder := copy_of("phi3")) / "config.json", original_max_position_embeddings=128)
+    checks = ggufsmith.verify(ggufsmith.convert(folder, tmp_path / "out.gguf").path, folder).checks
+    assert (checks[-1].name, checks[-1].status) == ("logits", "passed")
