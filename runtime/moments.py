@@ -13,6 +13,7 @@ from ggufsmith.runtime.matrix import TOKEN_BLOCK, Matrix
 from ggufsmith.runtime.ops import transpose_into
 
 _TOKENS = 2048  # summed in one product
+_LONGEST_INPUT = 16  # times the median token's
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,21 @@ class Sample:
     inputs: Floats  # (tokens, columns)
     gains: Floats  # (tokens,), applied to both sides
     targets: Callable[[], Floats] | None = None  # (tokens, rows), made only when they are needed
+
+    @staticmethod
+    def tempered(inputs: Floats, gains: Floats, targets: Callable[[], Floats] | None = None) -> "Sample":
+        return Sample(inputs, gains * tempering(inputs, _LONGEST_INPUT), targets)
+
+
+def tempering(rows: Floats, most: float) -> Floats:
+    """For each row, the factor that holds its length to `most` times the median row's.
+
+    An attention sink's activations can be thousands of times a normal token's, and so are its errors.
+    Least squares would ruin a matrix for every other token to chase them.
+    """
+    lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+    limit = most * np.median(lengths) if len(rows) else 0
+    return np.divide(limit, lengths, out=np.ones_like(lengths), where=lengths > (limit or np.inf))
 
 
 @dataclass(frozen=True)

@@ -17,11 +17,8 @@ from ggufsmith.runtime.moments import Moments
 def fit(
     weights: Mapping[str, Floats], types: Mapping[str, Type], moments: Moments, to_outputs: bool, fineness: int
 ) -> dict[str, Tensor]:
-    """The targets in `moments` are the wanted outputs if `to_outputs`, and else the errors of the inputs."""
+    """The targets in `moments` are the errors of the outputs if `to_outputs`, and else those of the inputs."""
     metric, errors = moments.metric(types[name] for name in weights), moments.crosses
-    if to_outputs:
-        (w,) = weights.values()
-        errors = errors - np.stack([_product(w, gram) for gram in moments.grams])
     # With fewer tokens than columns, as a rare expert has, any error could be fitted and none predicted.
     move = regress(errors, metric) if moments.tokens >= errors.shape[2] else np.zeros_like(errors[0])
 

@@ -14,9 +14,11 @@ from ggufsmith.quant.presets import Plan
 from ggufsmith.quant.tensors import floats_of
 from ggufsmith.runtime.forward import Matrices, batches_of, load_layer, network_for, products
 from ggufsmith.runtime.matrix import Matrix
-from ggufsmith.runtime.moments import Sample, moments_of
+from ggufsmith.runtime.moments import Sample, moments_of, tempering
 from ggufsmith.runtime.network import Site, Steps
 from ggufsmith.tuning.fitting import fit
+
+_LONGEST_ERROR = 4  # times the median token's
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class _Stream:
         self.batches = batches_of(self.network, self.network.embed(chunks))
         self.sites: list[Site] = []
         self.goals: dict[int, Floats] = {}  # by batch: the residual stream as the last branch left it
+        self.matrices: Matrices = {}  # those that it last proceeded with
         self._steps: list[Steps[None]] = []
 
     def enter(self, layer: int, choices: list[list[Ints]]) -> None:
@@ -44,6 +47,7 @@ class _Stream:
 
     def proceed(self, matrices: Matrices, leads: bool = False) -> None:
         """To the next site. At the end of the layer there are no sites."""
+        self.matrices = matrices
 
         def step(batch: int) -> Site | None:
             site = self.sites[batch]
@@ -98,12 +102,19 @@ def _sample(source: _Stream, wanted: Site, stream: _Stream, batch: int) -> Sampl
     site = stream.sites[batch]
     rows, gains = site.route.rows, site.route.gains
     if not site.ends_branch:
-        return Sample(site.inputs, gains, lambda: wanted.inputs - site.inputs)
+        return Sample.tempered(site.inputs, gains, lambda: _shortened(wanted.inputs - site.inputs))
 
-    def catch_up() -> Floats:
-        """What this branch must add to bring the residual stream to where the source's now is."""
+    def shortfall() -> Floats:
+        """What the unchanged matrix would leave between this residual stream and the source's."""
         gap: Floats = source.goals[batch] - stream.batches[batch][rows]
+        gap -= gains[:, None] * products(site, source.matrices)[0]
+        gap = _shortened(gap)
         gap /= np.maximum(gains, 1e-6)[:, None]
         return gap
 
-    return Sample(site.inputs, gains, catch_up)
+    return Sample.tempered(site.inputs, gains, shortfall)
+
+
+def _shortened(errors: Floats) -> Floats:
+    errors *= tempering(errors, _LONGEST_ERROR)[:, None]
+    return errors

@@ -72,7 +72,7 @@ def _sampled_rows(tensor: Tensor, weights: Floats) -> Floats:
 def _site_losses(traces: list[Trace], matrices: list[Tensor], row_weights: list[Floats]) -> list[dict[Type, float]]:
     """The rounding sees the inputs as tuning will, and is judged with each token counted by its gradient."""
     types, inputs = candidate_types(matrices[0]), np.concatenate([trace.site.inputs for trace in traces])
-    metric = moments_of([Sample(trace.site.inputs, trace.site.route.gains) for trace in traces]).metric(types)
+    metric = moments_of([Sample.tempered(trace.site.inputs, trace.site.route.gains) for trace in traces]).metric(types)
     shares = np.concatenate([trace.tokens for trace in traces]).astype(float)
     shares /= max(shares.sum(), 1e-300)
     noise = {block: _input_noise(inputs, shares, block) for block in {FORMATS[t].block for t in types if t in FORMATS}}

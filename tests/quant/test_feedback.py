@@ -20,9 +20,9 @@ def problem(columns, tokens):
 
 
 def fitted(w, seen, wanted, type, to_outputs=False):
-    targets = wanted @ w.T if to_outputs else wanted - seen
+    targets = (wanted - seen) @ w.T if to_outputs else wanted - seen
     halves = zip(np.array_split(seen, 2), np.array_split(targets, 2), strict=True)
-    samples = [Sample(x, np.ones(len(x), np.float32), lambda t=t: t) for x, t in halves]
+    samples = [Sample.tempered(x, np.ones(len(x), np.float32), lambda t=t: t) for x, t in halves]
     return floats_of(fit({"w": w}, {"w": type}, moments_of(samples, targets.shape[1]), to_outputs, 1)["w"])
 
 
@@ -67,3 +67,11 @@ def test_a_rare_expert_does_not_chase_the_residual_stream_s_error(tokens):
     w, x, _ = problem(64, tokens)
     noise = 10 * np.random.default_rng(1).standard_normal(x.shape, np.float32)
     assert np.array_equal(fitted(w, x, x + noise, Type.F32, to_outputs=True), w)
+
+
+def test_a_few_huge_tokens_do_not_ruin_the_matrix_for_the_rest():
+    w, x, held_out = problem(64, 600)
+    ordinary = np.linalg.norm(held_out @ (fitted(w, x, x, Type.Q4_0) - w).T)
+    x[::100] = x[0]  # attention sinks are all alike
+    x[::100, 5] = 30000
+    assert np.linalg.norm(held_out @ (fitted(w, x, x, Type.Q4_0) - w).T) < 1.5 * ordinary
