@@ -37,12 +37,12 @@ def factor(gram: Floats, tokens: float, sizes: Iterable[int]) -> Metric:
     order = visiting_order(energy, sizes)
     typical = float(np.median(energy)) or float(energy.mean()) or 1.0
     damping = _DAMPING + _DAMPING_PER_WIDTH * len(gram) / max(tokens, 1)
-    if not np.isfinite(gram).all():
-        raise OverflowError("the activations overflow")
     while True:
         # Factoring in reverse order gives the factor of the inverse with no more than one inversion.
         h = gram.take(order[::-1], axis=0).take(order[::-1], axis=1)
-        h[np.diag_indices_from(h)] += damping * h.diagonal() + (_FLOOR + 10 / max(tokens, 1)) * typical
+        h[np.diag_indices_from(h)] += damping * h.diagonal() + (_FLOOR + (10 + damping) / max(tokens, 1)) * typical
+        if not np.isfinite(h).all():
+            raise OverflowError("the activations overflow")
         if _lapack.invert_root(h):
             break
         damping *= 10

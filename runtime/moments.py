@@ -37,7 +37,8 @@ def tempering(rows: Floats, most: float) -> Floats:
     """
     lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows))
     limit = most * np.median(lengths) if len(rows) else 0
-    return np.divide(limit, lengths, out=np.ones_like(lengths), where=lengths > (limit or np.inf))
+    factors: Floats = np.divide(limit, lengths, out=np.ones_like(lengths), where=lengths > (limit or np.inf))
+    return factors
 
 
 @dataclass(frozen=True)
