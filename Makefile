@@ -1,6 +1,7 @@
 VENV ?= .venv
 PYTHON ?= python3
 BIN := $(abspath $(VENV))/bin
+export PATH := $(BIN):$(PATH)
 KERNELS := $(wildcard $(foreach folder,ggufsmith/core quant runtime,$(addprefix $(folder)/*.,pyx pxd pxi)))
 
 .PHONY: test lint bench
