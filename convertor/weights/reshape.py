@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 
 import numpy as np
@@ -48,7 +49,7 @@ def transposed(tensor: Tensor) -> Tensor:
 
 def concatenate(parts: Sequence[Tensor]) -> Tensor:
     if len({part.type for part in parts}) > 1:
-        parts = [computed(part.shape, lambda rows, part=part: values(part, rows)) for part in parts]  # type: ignore[misc]
+        parts = [computed(part.shape, partial(values, part)) for part in parts]
     starts = [0, *accumulate(part.rows for part in parts)]
 
     def read(rows: slice) -> Bytes:

@@ -38,7 +38,7 @@ class Job:
         guided = request.preset is None or request.preset.uses_calibration or request.has_limit or bool(request.fixed)
         keys = self._provenance() if guided else {}
         allocates = request.has_limit or (self.effort == "best" and guided and not request.fixed)
-        return design(self.model, request, keys, bool(keys), (lambda: self._losses) if allocates else None)
+        return design(self.model, request, keys, (lambda: self._losses) if allocates else None)
 
     def write(self, files: Mapping[Path, Design]) -> None:
         """The files are in one folder, under names that the caller has staged."""

@@ -52,12 +52,14 @@ def design(
     model: Model,
     request: Request,
     keys: dict[str, Value],
-    calibrated: bool,
     losses: Callable[[], dict[str, dict[Type, float]]] | None,
 ) -> Design:
-    """With `losses`, the types are allocated: within the request's limit, or else within its preset's size."""
+    """`keys` describe the calibration, and are empty without one.
+
+    With `losses`, the types are allocated: within the request's limit, or else within its preset's size.
+    """
     preset = request.preset or PRESETS["Q8_0"]
-    plan = plan_types(model, preset, calibrated)
+    plan = plan_types(model, preset, imatrix=bool(keys))
     if losses is None and request.preset and plan | request.fixed == plan:
         return Design(preset, plan, preset.keys | keys)
 
