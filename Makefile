@@ -20,7 +20,7 @@ lint: build/installed
 bench: build/installed
 	$(BIN)/python benchmarks/speed.py $(addprefix --peer ,$(PEERS)) $(ARGS)
 
-build/installed: pyproject.toml setup.py ggufsmith/core/simd.h $(KERNELS)
+build/installed: pyproject.toml setup.py $(wildcard ggufsmith/core/*.h) $(KERNELS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@

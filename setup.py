@@ -11,6 +11,14 @@ ISA_FLAGS = {"portable": []}
 if platform.machine().lower() in ("x86_64", "amd64"):
     ISA_FLAGS["avx2"] = ["-mavx2", "-mfma", "-mf16c"]
     ISA_FLAGS["avx512"] = [*ISA_FLAGS["avx2"], "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+    ISA_FLAGS["avxvnni"] = [*ISA_FLAGS["avx2"], "-mavxvnni"]
+    ISA_FLAGS["avx512vnni"] = [*ISA_FLAGS["avx512"], "-mavx512vnni"]
+    if platform.system() == "Linux":
+        ISA_FLAGS["amx"] = [*ISA_FLAGS["avx512vnni"], "-mamx-tile", "-mamx-int8"]
+elif platform.machine().lower() in ("aarch64", "arm64"):
+    ISA_FLAGS["neon"] = ["-march=armv8.2-a+dotprod"]
+BUILDS = [("runtime", isa) for isa in ISA_FLAGS]
+BUILDS += [("quant", isa) for isa in ISA_FLAGS if isa in ("portable", "avx2", "avx512")]  # they use no dot products
 
 # The compiler may not fuse on its own: AVX2 and AVX-512 must give the same bytes.
 FLAGS = ["-O3", "-g0", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fno-wrapv"]
@@ -40,7 +48,7 @@ def kernels(package: str, isa: str) -> Extension:
         f"ggufsmith.{package}._kernels_{isa}",
         [str(source)],
         include_dirs=["ggufsmith/core"],
-        depends=["ggufsmith/core/simd.h"],
+        depends=["ggufsmith/core/simd.h", "ggufsmith/core/dots.h"],
         extra_compile_args=FLAGS + ISA_FLAGS[isa],
     )
 
@@ -52,7 +60,7 @@ plain = [
 ]
 setup(
     ext_modules=cythonize(
-        plain + [kernels(package, isa) for package in ("quant", "runtime") for isa in ISA_FLAGS],
+        plain + [kernels(package, isa) for package, isa in BUILDS],
         build_dir="build/c",
         include_path=[str(TREE)],
         compiler_directives={

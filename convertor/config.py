@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ggufsmith.core.errors import InputError
+from ggufsmith.core.errors import Unsupported
 
 
 @dataclass(frozen=True)
@@ -46,4 +46,4 @@ class Config:
         return Config(values if replace else {**self.values, **values}, self.source, self.folder)
 
     def refuse(self, cause: str) -> NoReturn:
-        raise InputError(f"{self.source}: {cause}")
+        raise Unsupported(f"{self.source}: {cause}")

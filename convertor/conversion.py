@@ -8,7 +8,7 @@ from ggufsmith.convertor.card import general_keys
 from ggufsmith.convertor.config import Config
 from ggufsmith.convertor.family import Difference, Keys
 from ggufsmith.convertor.location import SMALL_FILES, Location, locate
-from ggufsmith.convertor.recognition import WRAPPER_DROPPED, WRAPPER_PREFIXES, Recognised, recognise
+from ggufsmith.convertor.recognition import WRAPPER_DROPPED, WRAPPER_PREFIXES, Recognised, check_supported, recognise
 from ggufsmith.convertor.rope import rope_differences
 from ggufsmith.convertor.vocab.export import stop_ids, tokenizer_keys
 from ggufsmith.convertor.vocab.reading import VOCABULARY_FILES, read_vocabulary
@@ -41,13 +41,12 @@ class Conversion:
 
 def convert_checkpoint(source: str, weights: bool = True, adapter_base: str | None = None) -> Conversion:
     """`source` is a folder or a hub id. Without `weights`, none are read or downloaded."""
-    location = base = locate(source, recognise, weights)
+    location = base = locate(source, check_supported, weights)
     if adapter := _adapter_config(location.folder):
-        base = locate(adapter_base or _base_of(adapter), recognise, weights)
+        base = locate(adapter_base or _base_of(adapter), check_supported, weights)
     elif adapter_base:
         raise InputError(f"{source}: a base was given, and this is not a PEFT adapter")
     found, folders = recognise(base.folder), (location.folder, base.folder)
-    found.family.keys(found.config)  # what the config rules out is refused before any weights are read
     generation = read_optional_json(base.folder / "generation_config.json")
     generation |= read_optional_json(location.folder / "generation_config.json")
 

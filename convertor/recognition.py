@@ -7,6 +7,7 @@ from ggufsmith.convertor.config import Config
 from ggufsmith.convertor.families import FAMILIES
 from ggufsmith.convertor.family import Family
 from ggufsmith.convertor.weights.fp8 import refuse_other_methods
+from ggufsmith.core.errors import Unsupported
 from ggufsmith.core.files import read_json
 
 # Multimodal model types that run a text model unchanged, with the type that it has by default.
@@ -35,8 +36,16 @@ class Recognised:
     text_only: bool  # it is the text model inside a multimodal one
 
 
+def check_supported(folder: Path) -> None:
+    """Refuses what the config rules out, before any weights are read or downloaded."""
+    found = recognise(folder)
+    found.family.keys(found.config)
+
+
 def recognise(folder: Path) -> Recognised:
     path = folder / "config.json"
+    if not path.exists():
+        raise Unsupported(f"{path}: No such file, so this is not a Hugging Face checkpoint")
     config = Config(read_json(path), str(path), folder)
     refuse_other_methods(config)
     model_type, classes = str(config.get("model_type")), config.get("architectures", [])

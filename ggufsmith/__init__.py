@@ -10,13 +10,24 @@ from typing import TYPE_CHECKING
 from ggufsmith.core.errors import InputError
 from ggufsmith.core.progress import show_progress
 
+__version__ = "0.2.0"
+
 if TYPE_CHECKING:
+    from ggufsmith.batching.batch import batch
+    from ggufsmith.serving.serve import serve
+    from ggufsmith.stages.chat import chat
     from ggufsmith.stages.convert import convert
+    from ggufsmith.stages.edit import edit
+    from ggufsmith.stages.embed import embed, rerank
     from ggufsmith.stages.evaluate import evaluate
     from ggufsmith.stages.imatrix import imatrix
+    from ggufsmith.stages.info import info
     from ggufsmith.stages.inspect import inspect
+    from ggufsmith.stages.merge import merge
     from ggufsmith.stages.quantize import quantize
     from ggufsmith.stages.release import release
+    from ggufsmith.stages.run import run
+    from ggufsmith.stages.split import split
     from ggufsmith.stages.tokenize import tokenize
     from ggufsmith.stages.verify import verify
 else:
@@ -25,18 +36,29 @@ else:
         """Stages load on first use, so that `--help` does not wait for NumPy."""
         if name not in __all__:
             raise AttributeError(f"module 'ggufsmith' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"ggufsmith.stages.{name}"), name)
+        elsewhere = {"batch": "batching.batch", "rerank": "stages.embed", "serve": "serving.serve"}
+        return getattr(importlib.import_module(f"ggufsmith.{elsewhere.get(name, f'stages.{name}')}"), name)
 
 
 __all__ = [
     "InputError",
+    "batch",
+    "chat",
     "convert",
+    "edit",
+    "embed",
     "evaluate",
     "imatrix",
+    "info",
     "inspect",
+    "merge",
     "quantize",
     "release",
+    "rerank",
+    "run",
+    "serve",
     "show_progress",
+    "split",
     "tokenize",
     "verify",
 ]

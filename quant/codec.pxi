@@ -1,12 +1,8 @@
 # Whole rows to blocks and back.
-from libc.string cimport memcpy, memset
-
-from ggufsmith.core.simd cimport (
-    LANES, bits_of, from_bits, lane_max, load, load_shorts, store, store_shorts,
-)
+from ggufsmith.core.simd cimport lane_max, load, load_shorts, store, store_shorts
 from ggufsmith.quant.layout cimport (
-    BF16, F32, SPAN, Rows, decode_span, load_floats, load_span, read_layout, rows_from, scatter, store_span, sub_offset,
-    sub_scale,
+    BF16, F32, Rows, clear_span, decode_span, load_floats, load_span, read_layout, rows_from, scatter, store_span,
+    sub_offset, sub_scale,
 )
 
 
@@ -24,14 +20,6 @@ cdef void round_span(const Layout* f, const Grid* grid, const vf* x, int count, 
             for k in range(4):
                 word |= nearest_code(&g, multiply_add(x[4 * i + k], line.scale, line.offset)) << (8 * k)
             span.codes[i] = word
-
-
-cdef inline vf peak_of(const vf* x, int count) noexcept nogil:
-    cdef vf peak = splat(0)
-    cdef int i
-    for i in range(count):
-        peak = maximum(peak, absolute(x[i]))
-    return peak
 
 
 cdef void round_plainly(const vf* x, int count, Span* span) noexcept nogil:
@@ -55,7 +43,8 @@ def encode(search, int source_type, const uint8_t[:, ::1] source, const float[::
     """Encode F32, F16 or BF16 rows. Returns the greatest magnitude among them."""
     cdef Layout f = read_layout(search.format)
     cdef Grid g = read_grid(search.codes), multiples = read_grid(search.multiples)
-    cdef bint plain = f.top_code == 255
+    cdef Finder finder = read_finder(search.points)
+    cdef bint plain = f.top_height == 255
     cdef Py_ssize_t n_rows = source.shape[0], columns = importance.shape[0], tile, column
     cdef vf x[SPAN]
     cdef vf weight[SPAN]
@@ -71,9 +60,11 @@ def encode(search, int source_type, const uint8_t[:, ::1] source, const float[::
                 count = min(columns - column, SPAN)
                 load_floats(&rows, source_type, column, count, x)
                 peak = maximum(peak, peak_of(x, count))
-                memset(&span, 0, sizeof(span))
+                clear_span(&f, &span)
                 if plain:
                     round_plainly(x, count, &span)
+                elif f.points.dimensions:
+                    fit_points(&f, &finder, x, &importance[column], &span)
                 else:
                     for i in range(count):
                         weight[i] = splat(importance[column + i])

@@ -2,16 +2,19 @@
 
 import numpy as np
 from gguf import GGML_QUANT_SIZES
+from numpy.typing import NDArray
 
 from ggufsmith.core.model import Bytes, Floats, Type, row_bytes
-from ggufsmith.quant.formats import FORMATS, Field
+from ggufsmith.quant.formats import FORMATS, Field, Format
 from ggufsmith.quant.isa import kernels
 from ggufsmith.quant.search import search_for
 
 FLOAT_TYPES = {Type.F32: 0x7F800000, Type.F16: 0x7C00, Type.BF16: 0x7F80}  # with the bits of infinity
+INTEGER_TYPES = frozenset({Type.I8, Type.I16, Type.I32, Type.I64})  # tables of some architectures, only ever copied
 SUPPORTED = frozenset(FLOAT_TYPES) | frozenset(FORMATS)
 
 _IMPORTANCE_FLOOR = 1e-7  # of the greatest: a column that calibration never lit is still rounded with care
+_TOP_EXPONENT = 252  # of MXFP4: twelve times the next power of two is infinite
 _LARGEST = 1e10  # no block type reaches this far, and the search's sums stay finite below it
 
 
@@ -75,9 +78,21 @@ def all_finite(data: Bytes, type: Type) -> bool:
     """Whether every weight is finite, judged from the exponents of the stored floats."""
     if type in FORMATS:
         format = FORMATS[type]
-        blocks = data.reshape(-1, format.block_bytes).view(np.float16)
-        units = [bits.byte // 2 for bits in format.bits if bits.field in (Field.D, Field.DMIN)]
-        return all_finite(blocks.take(units, axis=1).view(np.uint8), Type.F16)
+        if format.has_exponent:
+            return int(_units(data, format, Field.D).max()) <= _TOP_EXPONENT
+        fields = (Field.D, Field.DMIN) if format.has_offset else (Field.D,)
+        return all(all_finite(_units(data, format, field).view(np.uint8), Type.F16) for field in fields)
     size, infinity = row_bytes(type, 1), FLOAT_TYPES[type]
     most_positive, most_negative = int(data.view(f"i{size}").max()), int(data.view(f"u{size}").max())
     return most_positive < infinity and most_negative < infinity | 1 << 8 * size - 1
+
+
+def _units(data: Bytes, format: Format, field: Field) -> NDArray[np.uint16]:
+    """Every block's `d` or `dmin`, as stored."""
+    blocks = data.reshape(-1, format.block_bytes)
+    units = np.zeros(len(blocks), np.uint16)
+    for bits in format.bits:
+        if bits.field == field:
+            stored = blocks[:, bits.byte : bits.byte + 2].view(np.uint16)[:, 0]
+            units |= (stored >> bits.bit & (1 << bits.width) - 1) << bits.shift
+    return units

@@ -4,7 +4,7 @@ import numpy as np
 
 from ggufsmith.core.model import Floats
 from ggufsmith.core.threads import parallel_map, slices
-from ggufsmith.quant import _lapack
+from ggufsmith.quant.algebra import algebra
 from ggufsmith.quant.metric import Metric
 
 _ROWS = 256  # one task's share
@@ -20,7 +20,7 @@ def regress(halves: Floats, metric: Metric) -> Floats:
     """
     whitened = halves.take(metric.order, axis=2)
     flat = whitened.reshape(-1, whitened.shape[2])
-    parallel_map(lambda rows: _lapack.times_upper(flat[rows], metric.upper, True), slices(len(flat), _ROWS))
+    parallel_map(lambda rows: algebra().times_upper(flat[rows], metric.held, True), slices(len(flat), _ROWS))
     total: Floats = whitened[0] + whitened[1]
     starts = np.arange(0, total.shape[1], _BAND)
     agreed, whole = (
@@ -29,5 +29,5 @@ def regress(halves: Floats, metric: Metric) -> Floats:
     )
     trust = np.clip(1 - _CAUTION * (1 - 4 * agreed / np.maximum(whole, 1e-300)), 0, 1)
     total *= trust.repeat(_BAND)[: total.shape[1]].astype(np.float32) / metric.costs
-    parallel_map(lambda rows: _lapack.times_upper(total[rows], metric.upper, False), slices(len(total), _ROWS))
+    parallel_map(lambda rows: algebra().times_upper(total[rows], metric.held, False), slices(len(total), _ROWS))
     return total

@@ -1,18 +1,9 @@
 # Rounding with error feedback, for every format. Columns arrive in the order in which they are visited.
-from libc.stdint cimport int64_t
-
 from ggufsmith.quant.layout cimport gather, level_at
 
 
 cdef enum:
     TRIO = 3  # trials run together, since each column waits for the one before it
-
-
-cdef struct Run:  # one sub-block
-    const vf* x
-    const float* pushes  # [SPAN * k + j]: how much of column j's error column k takes
-    const float* costs   # of a squared error in each column
-    int count
 
 
 cdef struct Outcome:
@@ -52,8 +43,9 @@ cdef inline Line trial_line(
     cdef vf d = from_half(span.d[0]), dmin = from_half(span.dmin[0]), units, stride
     cdef Line line
     if f.block == f.sub:
-        scale_field[0] = from_half(storable(free.scale * splat(1 + trial[0] * trial[1])))
-        line.scale = scale_field[0]
+        line.scale = free.scale * splat(1 + trial[0] * trial[1])
+        scale_field[0] = to_float(exponent_of(line.scale * splat(1.4)) if f.has_exponent else storable(line.scale))
+        line.scale = unit_of(f, to_int(scale_field[0]))
     else:
         units = clamp(quotient(free.scale, d), multiples.low, multiples.high)
         stride = maximum(absolute(units) * splat(trial[1]), splat(1))
@@ -91,7 +83,9 @@ cdef void choose_scale(
             lines[c] = trial_line(
                 f, g, multiples, span, free, centre, trials + 4 * (TRIO * step + c), &scales[c], &mins[c]
             )
-        if g.level_table:
+        if g.is_float4:
+            run_on(<Float4*>NULL, g, run, lines, outcomes)
+        elif g.level_table:
             run_on(<Codebook*>NULL, g, run, lines, outcomes)
         else:
             run_on(<Even*>NULL, g, run, lines, outcomes)
@@ -100,14 +94,14 @@ cdef void choose_scale(
             best_min = if_less(outcomes[c].loss, lowest, mins[c], best_min)
             lowest = minimum(outcomes[c].loss, lowest)
     if f.block == f.sub:
-        span.d[sub], span.dmin[sub] = to_half(best_scale), to_half(best_min)
+        span.d[sub], span.dmin[sub] = to_int(best_scale), to_half(best_min)
     else:
         span.scales[sub], span.mins[sub] = to_int(best_scale + splat(f.scale_zero)), to_int(best_min)
 
 
 cdef void feed_span(
-    const Layout* f, const Grid* g, const Grid* multiples, vf* x, const float* pushes, const float* costs,
-    const int64_t* places, int count, const float* trials, int n_trials, Span* span,
+    const Layout* f, const Grid* g, const Grid* multiples, const Finder* finder, vf* x, const float* pushes,
+    const float* costs, const int64_t* places, int count, const float* trials, int n_trials, Span* span,
 ) noexcept nogil:
     """Fill a zeroed span, and replace each weight with its error."""
     cdef vf weight[SPAN]
@@ -120,7 +114,9 @@ cdef void feed_span(
     cdef int visit, first, sub, group, i, j, k, place
     for i in range(count):
         weight[i] = splat(costs[i])
-    if f.block > f.sub:
+    if f.points.dimensions:
+        fit_point_unit(f, finder, Run(x, NULL, costs, places, count), span, centres)
+    elif f.block > f.sub:
         fit_super_block(f, g, multiples, x, weight, span, values, lines, centres)
     for visit in range(count // f.sub):
         first = visit * f.sub
@@ -132,15 +128,20 @@ cdef void feed_span(
                     sums[k] = multiply_add(x[j], splat(pushes[SPAN * (8 * group + k) + j]), sums[k])
             for k in range(8):
                 x[8 * group + k] = sums[k]
-        sub, run = places[first] // f.sub, Run(x + first, pushes + (SPAN + 1) * first, costs + first, f.sub)
-        choose_scale(f, g, multiples, &run, weight + first, trials, n_trials, span, sub)
+        sub = places[first] // f.sub
+        run = Run(x + first, pushes + (SPAN + 1) * first, costs + first, places + first, f.sub)
+        if f.points.dimensions:
+            choose_points(f, finder, &run, free_scale(finder, run), n_trials // TRIO, span)
+        elif f.top_scale or f.block == f.sub:
+            choose_scale(f, g, multiples, &run, weight + first, trials, n_trials, span, sub)
         line.scale, line.offset = sub_scale(f, span, sub), sub_offset(f, span, sub)
         to_level = inverse(line)
         for i in range(first, first + f.sub):
             place = places[i]
-            span.codes[place >> 2] |= nearest_code(
-                g, multiply_add(x[i], to_level.scale, to_level.offset)
-            ) << (8 * (place & 3))
+            if not f.points.dimensions:
+                span.codes[place >> 2] |= nearest_code(
+                    g, multiply_add(x[i], to_level.scale, to_level.offset)
+                ) << (8 * (place & 3))
             x[i] = x[i] - multiply_add(level_at(f, span, place), line.scale, line.offset)
             for k in range(i + 1, first + f.sub):
                 x[k] = multiply_add(x[i], splat(pushes[SPAN * k + i]), x[k])
@@ -150,21 +151,22 @@ def feed_back(
     search, const float[:, ::1] trials, const float[:, ::1] source, Py_ssize_t first, const float[:, ::1] pushes,
     const float[::1] costs, const int64_t[::1] places, uint8_t[:, ::1] out, float[:, ::1] errors,
 ):
-    """Encode the span of columns from `first` on. `places` says where in its span each column is stored."""
+    """Encode one span, which starts at column `first`. `places` says where in its span each column is stored."""
     cdef Layout f = read_layout(search.format)
     cdef Grid g = read_grid(search.codes), multiples = read_grid(search.multiples)
+    cdef Finder finder = read_finder(search.points)
     cdef Py_ssize_t n_rows = source.shape[0], tile
-    cdef int count = min(source.shape[1] - first, SPAN)
+    cdef int count = source.shape[1]
     cdef vf x[SPAN]
     cdef Span span
     cdef Rows rows
     with nogil:
         for tile in range((n_rows + LANES - 1) // LANES):
             rows = rows_from(&source[0, 0], 4 * source.shape[1], tile * LANES, n_rows)
-            gather(&rows, 4 * first, 4 * count, <vi*>x)
-            memset(&span, 0, sizeof(span))
+            gather(&rows, 0, 4 * count, <vi*>x)
+            clear_span(&f, &span)
             feed_span(
-                &f, &g, &multiples, x, &pushes[first, 0], &costs[first], &places[first], count,
+                &f, &g, &multiples, &finder, x, &pushes[first, 0], &costs[first], &places[first], count,
                 &trials[0, 0], trials.shape[0], &span,
             )
             rows = rows_from(&out[0, 0], out.shape[1], tile * LANES, n_rows)

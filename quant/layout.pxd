@@ -3,8 +3,9 @@ from libc.stdint cimport uint8_t, uint32_t
 from libc.string cimport memcpy, memset
 
 from ggufsmith.core.simd cimport (
-    LANES, from_bits, from_half, look_up, multiply_add, splat, splat_bits, store, to_float, transpose, vf, vi,
+    LANES, from_bits, from_half, if_less, look_up, multiply_add, splat, splat_bits, store, to_float, transpose, vf, vi,
 )
+from ggufsmith.quant.points cimport Points, code_at, name_points, name_trits, read_points, spell_points, spell_trits
 
 
 cdef enum:
@@ -23,8 +24,10 @@ cdef struct Move:
 
 
 cdef struct Layout:  # a `Format`
-    int block, block_bytes, sub, lowest, top_code, top_scale, scale_zero, min_zero, n_moves
-    bint has_offset
+    int block, block_bytes, sub, lowest, top_height, top_scale, scale_step, scale_zero, min_zero, n_moves
+    bint has_offset, has_exponent, has_trits
+    float unit
+    Points points
     const uint8_t* level_table  # NULL where levels are evenly spaced
     const Move* moves
 
@@ -35,6 +38,8 @@ cdef struct Span:  # 256 columns of LANES rows, in the order of `Field`
     vi mins[16]
     vi d[8]
     vi dmin[8]
+    vi entries[64]
+    vi signs[32]
 
 
 cdef struct Rows:  # LANES rows of an array; past its end, lanes repeat the last row
@@ -46,8 +51,10 @@ cdef inline Layout read_layout(format):
     cdef bytes moves = format.moves, table = format.level_table
     cdef Layout f
     f.block, f.block_bytes, f.sub, f.has_offset = format.block, format.block_bytes, format.sub, format.has_offset
-    f.lowest, f.top_code, f.top_scale = format.lowest, format.top_code, format.top_scale
-    f.scale_zero, f.min_zero = format.scale_zero, format.min_zero
+    f.lowest, f.top_height, f.top_scale = format.lowest, format.top_height, format.top_scale
+    f.scale_step, f.scale_zero, f.min_zero = format.scale_step, format.scale_zero, format.min_zero
+    f.has_exponent, f.has_trits, f.unit = format.has_exponent, format.has_trits, format.unit
+    f.points = read_points(format.lattice)
     f.n_moves, f.moves = len(moves) // sizeof(Move), <const Move*><const char*>moves
     f.level_table = NULL
     if table:
@@ -111,6 +118,10 @@ cdef inline void load_floats(Rows* rows, int type, Py_ssize_t column, int count,
             x[2 * i + 1] = from_half(pairs[i] >> 16)
 
 
+cdef inline void clear_span(const Layout* f, Span* span) noexcept nogil:
+    memset(span, 0, sizeof(Span) if f.points.dimensions or f.has_trits else sizeof(Span) - 96 * sizeof(vi))
+
+
 cdef inline void load_span(const Layout* f, Rows* rows, Py_ssize_t column, int count, Span* span) noexcept nogil:
     cdef vi stored[SPAN_WORDS]
     cdef vi* fields = <vi*>span
@@ -119,12 +130,16 @@ cdef inline void load_span(const Layout* f, Rows* rows, Py_ssize_t column, int c
     if count < SPAN:
         memset(stored, 0, sizeof(stored))
     gather(rows, column // f.block * f.block_bytes, count // f.block * f.block_bytes, stored)
-    memset(span, 0, sizeof(Span))
+    clear_span(f, span)
     for i in range(f.n_moves):
         move = &f.moves[i]
         fields[move.field] |= (
             stored[move.stored] >> splat_bits(move.down) << splat_bits(move.up) & splat_bits(move.mask)
         ) ^ splat_bits(move.flip)
+    if f.points.dimensions:
+        spell_points(&f.points, span.entries, span.signs, span.codes)
+    elif f.has_trits:
+        spell_trits(span.entries, span.codes)
 
 
 cdef inline void store_span(const Layout* f, Rows* rows, Py_ssize_t column, int count, Span* span) noexcept nogil:
@@ -132,6 +147,10 @@ cdef inline void store_span(const Layout* f, Rows* rows, Py_ssize_t column, int 
     cdef vi* fields = <vi*>span
     cdef const Move* move
     cdef int i
+    if f.points.dimensions:
+        name_points(&f.points, span.codes, span.entries, span.signs)
+    elif f.has_trits:
+        name_trits(span.codes, span.entries)
     memset(stored, 0, sizeof(stored))
     for i in range(f.n_moves):
         move = &f.moves[i]
@@ -145,12 +164,19 @@ cdef inline int block_of(const Layout* f, int sub) noexcept nogil:
     return sub if f.block == f.sub else 0
 
 
+cdef inline vf unit_of(const Layout* f, vi d) noexcept nogil:
+    """What a stored `d` stands for. An exponent means 2^(d - 128), which is denormal below 2."""
+    if f.has_exponent:
+        return if_less(to_float(d), splat(2), from_bits((d + 1) << 21), from_bits((d - 1) << 23))
+    return from_half(d) * splat(f.unit)
+
+
 cdef inline vf sub_multiple(const Layout* f, const Span* span, int sub) noexcept nogil:
-    return to_float(span.scales[sub]) - splat(f.scale_zero)
+    return multiply_add(to_float(span.scales[sub]), splat(f.scale_step), splat(-f.scale_zero))
 
 
 cdef inline vf sub_scale(const Layout* f, const Span* span, int sub) noexcept nogil:
-    return from_half(span.d[block_of(f, sub)]) * sub_multiple(f, span, sub)
+    return unit_of(f, span.d[block_of(f, sub)]) * sub_multiple(f, span, sub)
 
 
 cdef inline vf sub_offset(const Layout* f, const Span* span, int sub) noexcept nogil:
@@ -158,9 +184,9 @@ cdef inline vf sub_offset(const Layout* f, const Span* span, int sub) noexcept n
 
 
 cdef inline vf level_at(const Layout* f, const Span* span, int column) noexcept nogil:
-    cdef vi code = span.codes[column >> 2] >> (8 * (column & 3)) & 255
+    cdef vi code = code_at(span.codes, column)
     if f.level_table:
-        code = look_up(f.level_table, code)
+        code = look_up(f.level_table, code) & 255
     return to_float(code) + splat(f.lowest)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ggufsmith.core.model import Floats, Ints
-from ggufsmith.quant import _lapack
+from ggufsmith.quant.algebra import Held, algebra
 
 _DAMPING = 0.01  # of each diagonal entry
 _DAMPING_PER_WIDTH = 1.0  # more of it, times columns over tokens
@@ -20,6 +20,7 @@ class Metric:
     order: Ints  # the columns, as they are visited
     upper: Floats  # U: how an error in one column moves the later ones, with ones on its diagonal
     costs: Floats  # of a squared error in each column, once the later columns have made up for it
+    held: Held  # U, on the device
 
 
 def visiting_order(energy: Floats, sizes: Iterable[int]) -> Ints:
@@ -43,8 +44,10 @@ def factor(gram: Floats, tokens: float, sizes: Iterable[int]) -> Metric:
         h[np.diag_indices_from(h)] += damping * h.diagonal() + (_FLOOR + (10 + damping) / max(tokens, 1)) * typical
         if not np.isfinite(h).all():
             raise OverflowError("the activations overflow")
-        if _lapack.invert_root(h):
+        if algebra().invert_root(h):
             break
         damping *= 10
     pivots = h.diagonal()[::-1].copy()
-    return Metric(order, np.triu(h[::-1, ::-1]) / pivots[:, None], pivots**-2)
+    upper = np.triu(h[::-1, ::-1])
+    upper /= pivots[:, None]
+    return Metric(order, upper, pivots**-2, algebra().put(upper))

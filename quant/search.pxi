@@ -2,10 +2,10 @@
 from libc.stdint cimport uint8_t
 
 from ggufsmith.core.simd cimport (
-    absolute, below, clamp, from_half, if_less, look_up, maximum, minimum, multiply_add, nearest, nearest_within,
-    quotient, splat, splat_bits, to_float, to_half, to_int, vf, vi,
+    absolute, below, bits_of, clamp, from_bits, from_half, if_less, look_up, maximum, minimum, multiply_add, nearest,
+    nearest_within, quotient, splat, splat_bits, to_float, to_half, to_int, vf, vi,
 )
-from ggufsmith.quant.layout cimport Layout, Span
+from ggufsmith.quant.layout cimport Layout, Span, unit_of
 
 
 cdef enum:
@@ -14,7 +14,7 @@ cdef enum:
 
 cdef struct Grid:  # a `search.Grid`: the levels to round to, and the candidates to try
     int low, high
-    bint has_offset, offset_can_rise
+    bint has_offset, offset_can_rise, is_float4
     int n_candidates
     const float* candidates  # (n, 2): the levels on which the least and the greatest value land
     const uint8_t* level_table
@@ -35,10 +35,15 @@ cdef struct Codebook:
     char unused
 
 
+cdef struct Float4:
+    char unused
+
+
 ctypedef fused Kind:
     Even
     EvenWithOffset
     Codebook
+    Float4
 
 
 cdef struct Line:  # value = scale * level + offset
@@ -65,7 +70,7 @@ cdef Grid read_grid(grid):
     g.level_table, g.thresholds = NULL, thresholds
     if table:
         g.level_table = table
-    g.curve = grid.curve
+    g.curve, g.is_float4 = grid.curve, grid.is_float4
     return g
 
 
@@ -77,7 +82,16 @@ cdef inline vi nearest_entry(const Grid* g, vf t) noexcept nogil:
     return upper + below(to_int(height + height), look_up(g.thresholds, upper) + look_up(g.level_table, upper))
 
 
+cdef inline vf nearest_float4(vf t) noexcept nogil:
+    """Adding a number with 22 more bits before the point leaves two significant bits."""
+    cdef vf held = clamp(t, -12, 12)
+    cdef vf large = from_bits(bits_of(maximum(absolute(held), splat(2))) & 0x7f800000) * splat(1.5 * (1 << 22))
+    return held + large - large
+
+
 cdef inline vi nearest_code(const Grid* g, vf t) noexcept nogil:
+    if g.is_float4:
+        return look_up(g.thresholds, to_int(absolute(nearest_float4(t)))) | bits_of(nearest_float4(t)) >> 31 << 3
     if g.level_table:
         return nearest_entry(g, t)
     return to_int(nearest(clamp(t, g.low, g.high))) - splat_bits(g.low)
@@ -86,6 +100,8 @@ cdef inline vi nearest_code(const Grid* g, vf t) noexcept nogil:
 cdef inline vf nearest_level(const Kind* kind, const Grid* g, vf t) noexcept nogil:
     if Kind is Codebook:
         return to_float(look_up(g.level_table, nearest_entry(g, t)) + splat_bits(g.low))
+    elif Kind is Float4:
+        return nearest_float4(t)
     else:
         return nearest_within(t, g.low, g.high)
 
@@ -110,7 +126,9 @@ cdef inline Values values_of(const vf* x, const vf* weight, int count) noexcept 
 
 cdef void tally(const Grid* g, const Values* v, const Line* to_level, Sums* out) noexcept nogil:
     """Round the values along PAIR lines."""
-    if g.level_table:
+    if g.is_float4:
+        tally_on(<Float4*>NULL, g, v, to_level, out)
+    elif g.level_table:
         tally_on(<Codebook*>NULL, g, v, to_level, out)
     elif g.has_offset:
         tally_on(<EvenWithOffset*>NULL, g, v, to_level, out)
@@ -169,13 +187,15 @@ cdef inline Line candidate(const Grid* g, int index, vf least, vf per_range) noe
 
 
 cdef inline void measure_range(const Grid* g, const Values* v, vf* least_out, vf* per_range) noexcept nogil:
-    """Without an offset, the range runs from 0 to the value of greatest magnitude, of either sign."""
+    """Without an offset, the range runs from 0 to the greatest magnitude, signed if the levels are lopsided."""
     cdef vf least = v.x[0], greatest = v.x[0]
     cdef int i
     for i in range(1, v.count):
         least = minimum(least, v.x[i])
         greatest = maximum(greatest, v.x[i])
-    if not g.has_offset:
+    if g.low == -g.high:
+        least, greatest = splat(0), maximum(greatest, -least)
+    elif not g.has_offset:
         greatest = if_less(absolute(greatest), absolute(least), least, greatest)
         least = splat(0)
     elif not g.offset_can_rise:
@@ -214,6 +234,33 @@ cdef inline vi storable(vf d) noexcept nogil:
     return to_half(if_less(absolute(d), splat(6e-8), if_less(absolute(d), splat(1e-10), splat(0), floor), d))
 
 
+cdef inline vi exponent_of(vf scale) noexcept nogil:
+    """MXFP4's `d` for the power of two at or below a scale."""
+    return (bits_of(maximum(scale, splat(2e-30))) >> 23) + 1
+
+
+cdef inline vf peak_of(const vf* x, int count) noexcept nogil:
+    cdef vf peak = splat(0)
+    cdef int i
+    for i in range(count):
+        peak = maximum(peak, absolute(x[i]))
+    return peak
+
+
+cdef vi fit_exponent(const Layout* f, const Grid* g, const Values* v) noexcept nogil:
+    """The better of the powers of two that put the peak between 8 and 16, and between 4 and 8."""
+    cdef vi d = exponent_of(peak_of(v.x, v.count) * splat(0.125))
+    cdef Line lines[PAIR]
+    cdef Line to_level[PAIR]
+    cdef Sums sums[PAIR]
+    cdef int c
+    for c in range(PAIR):
+        lines[c] = Line(unit_of(f, d + c), splat(0))
+        to_level[c] = inverse(lines[c])
+    tally(g, v, to_level, sums)
+    return d + to_int(if_less(error_of(v, &sums[1], lines[1]), error_of(v, &sums[0], lines[0]), splat(1), splat(0)))
+
+
 cdef vi fit_unit(const Grid* multiples, const vf* x, const vf* weight, int count) noexcept nogil:
     """A super-block's `d` or `dmin`: its sub-blocks' scales are themselves values to round."""
     cdef Values v = values_of(x, weight, count)
@@ -232,6 +279,9 @@ cdef void fit_super_block(
     cdef vf depth_weights[16]
     cdef Sums sums
     cdef int sub, n_sub = f.block // f.sub
+    if not f.top_scale:  # ternary: `d` is the only scale
+        span.d[0] = fit_unit(g, x, weight, f.block)
+        return
     for sub in range(n_sub):
         values[sub] = values_of(x + sub * f.sub, weight + sub * f.sub, f.sub)
         lines[sub] = fit_line(g, &values[sub], &sums)
@@ -286,10 +336,13 @@ cdef void fit_span(
     cdef int sub
     if f.block > f.sub:
         fit_super_block(f, g, multiples, x, weight, span, values, lines, centres)
-    for sub in range(count // f.sub):
-        if f.block > f.sub:
+        for sub in range(count // f.sub if f.top_scale else 0):
             round_sub_scale(f, g, multiples, &values[sub], lines[sub], centres[sub], span, sub)
+        return
+    for sub in range(count // f.sub):
+        values[sub] = values_of(x + sub * f.sub, weight + sub * f.sub, f.sub)
+        if f.has_exponent:
+            span.d[sub] = fit_exponent(f, g, &values[sub])
         else:
-            values[sub] = values_of(x + sub * f.sub, weight + sub * f.sub, f.sub)
             lines[sub] = fit_line(g, &values[sub], &sums)
             span.d[sub], span.dmin[sub] = storable(lines[sub].scale), to_half(lines[sub].offset)

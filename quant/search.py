@@ -1,12 +1,14 @@
-"""What the encoder tries for each format: the tables that steer `search.pxi`."""
+"""What the encoder tries for each format: the tables that steer `search.pxi` and `lattice.pxi`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
 
 from ggufsmith.core.model import Type
+from ggufsmith.quant.circuit import Circuit, circuit_for
 from ggufsmith.quant.formats import FORMATS, Format
+from ggufsmith.quant.lattice import Lattice
 
 
 @dataclass(frozen=True)
@@ -17,8 +19,18 @@ class Grid:
     has_offset: bool = False
     offset_can_rise: bool = False  # above zero
     level_table: bytes = b""
-    thresholds: bytes = b""  # the level below each level
+    thresholds: bytes = b""  # the level below each level; for 4-bit floats, the code of each magnitude
     curve: tuple[float, ...] = (0, 0, 0, 0)  # a cubic from height to the code of the level above
+    is_float4: bool = False
+
+
+@dataclass(frozen=True)
+class PointSearch:
+    lattice: Lattice
+    circuit: Circuit
+    heights: bytes  # of the levels above the first
+    guesses: bytes  # float32: the top level, over the geometric mean of a sub-block's peak and its RMS
+    gain: float  # on the least-squares `d`, which shrinks the weights
 
 
 @dataclass(frozen=True)
@@ -26,6 +38,7 @@ class Search:
     format: Format
     codes: Grid
     multiples: Grid  # of `d` and `dmin`, in a super-block
+    points: PointSearch | None
 
 
 # Each candidate rounds a sub-block once, and its scale is then fitted by least squares. They were
@@ -41,6 +54,9 @@ _PEAKS = {
     Type.Q8_0: (-128, -127),  # only under error feedback
     Type.IQ4_NL: _IQ4_PEAKS,
     Type.IQ4_XS: _IQ4_PEAKS,
+    Type.MXFP4: (12, 8),  # only under error feedback
+    Type.TQ1_0: (1, 2.4),
+    Type.TQ2_0: (1, 2.4),
 }
 # With one: the levels on which the least and the greatest weight land.
 _ENDS = {
@@ -49,6 +65,16 @@ _ENDS = {
     Type.Q5_K: ((0, 31), (0, 30), (-0.75, 31), (0.25, 31.5), (0.75, 30), (-0.75, 31.75)),
     Type.Q4_1: ((0, 15), (0.25, 15.5), (-0.5, 15), (1, 15), (-0.25, 15.5), (0.75, 14), (-0.5, 14.75), (-0.75, 15.5)),
     Type.Q5_1: ((0, 31), (0.75, 31.25), (1, 30), (-0.5, 31), (0, 31.5), (1, 30.75), (0.25, 30.25), (-1, 31)),
+}
+# Lattices: the guesses and the gain of a `PointSearch`.
+_POINTS = {
+    Type.IQ3_S: ((1.4, 1.7), 1.0),
+    Type.IQ3_XXS: ((1.4, 1.7), 1.0),
+    Type.IQ2_S: ((1.1, 1.4), 1.0),
+    Type.IQ2_XS: ((1.1, 1.4), 1.0),
+    Type.IQ2_XXS: ((1.1, 1.4), 1.0),
+    Type.IQ1_M: ((0.6, 0.8, 1.0, 1.3), 1.0),
+    Type.IQ1_S: ((0.6, 0.8, 1.0, 1.3), 1.0),
 }
 
 
@@ -60,26 +86,31 @@ def _peaks(levels: tuple[float, ...]) -> bytes:
 def search_for(type: Type) -> Search:
     format = FORMATS[type]
     heights = format.level_table
+    if lattice := format.lattice:
+        guesses, gain = _POINTS[type]
+        heights = bytes(level - lattice.levels[0] for level in lattice.levels).ljust(16, b"\0")
+        points = PointSearch(lattice, circuit_for(lattice), heights, np.array(guesses, np.float32).tobytes(), gain)
+        return Search(format, Grid(0, 0, b""), Grid(0, 0, b""), points)
     codes = Grid(
         format.lowest,
-        format.lowest + (heights[-1] if heights else format.top_code),
+        1 if format.lowest == -1 else format.lowest + format.top_height,  # TQ2_0 could store a 2, and never does
         np.array(_ENDS[type], np.float32).tobytes() if format.has_offset else _peaks(_PEAKS[type]),
         has_offset=format.has_offset,
         offset_can_rise=format.block == format.sub,
-        level_table=heights,
-        thresholds=heights[:1] + heights[:-1],
-        curve=_curve(heights),
     )
+    if format.has_exponent:
+        magnitudes = np.searchsorted(format.codebook[:8], range(16)).astype(np.uint8)
+        codes = replace(codes, thresholds=magnitudes.tobytes(), is_float4=True)
+    elif heights:
+        codes = replace(codes, level_table=heights, thresholds=heights[:1] + heights[:-1], curve=_curve(heights))
     low, high = -format.scale_zero, format.top_scale - format.scale_zero
     end = low or high
     multiples = Grid(low, high, _peaks(tuple(end + step / 4 for step in range(-3, 3))))
-    return Search(format, codes, multiples)
+    return Search(format, codes, multiples, None)
 
 
 def _curve(heights: bytes) -> tuple[float, ...]:
     """Truncated, the cubic gives a code from 1 up that is the nearest one or the one above it."""
-    if not heights:
-        return (0, 0, 0, 0)
     last = len(heights) - 1
     targets = np.clip(np.arange(last + 1) + 1.0, 1.3, last + 0.7)
     return tuple(np.polyfit(list(heights), targets, 3))

@@ -9,9 +9,10 @@ from gguf import GGML_QUANT_VERSION
 from ggufsmith.core.errors import InputError, blame
 from ggufsmith.core.model import Bytes, Floats, Model, Tensor, Type, Value
 from ggufsmith.core.threads import parallel_map
-from ggufsmith.quant.codec import SUPPORTED, all_finite, decode, recode
+from ggufsmith.quant.codec import INTEGER_TYPES, SUPPORTED, all_finite, decode, recode
 from ggufsmith.quant.imatrix import Imatrix
 from ggufsmith.quant.presets import Plan
+from ggufsmith.quant.roles import is_quantizable
 
 
 def floats_of(tensor: Tensor) -> Floats:
@@ -27,6 +28,8 @@ def checked(model: Model) -> Model:
     """The same model, whose tensors refuse to be read if they are not finite."""
 
     def check(name: str, tensor: Tensor) -> Tensor:
+        if tensor.type in INTEGER_TYPES:
+            return tensor
         if tensor.type not in SUPPORTED:
             raise InputError(f"{model.source}: {name} has the type {tensor.type.name}, which is not supported")
 
@@ -41,9 +44,18 @@ def checked(model: Model) -> Model:
     return replace(model, tensors={name: check(name, tensor) for name, tensor in model.tensors.items()})
 
 
+def widened(model: Model) -> Model:
+    """A checkpoint's norms, biases and other small tensors in F32, as llama.cpp needs them."""
+    tensors = {
+        name: tensor if is_quantizable(name, tensor) else _recoded(name, tensor, Type.F32, None)
+        for name, tensor in model.tensors.items()
+    }
+    return replace(model, tensors=tensors)
+
+
 def with_types(model: Model, plan: Plan, keys: Mapping[str, Value], imatrix: Imatrix | None = None) -> Model:
     """The model with the planned types, and `keys` that describe them. Each slice is encoded when it is read."""
-    metadata = {k: v for k, v in model.metadata.items() if not k.startswith(("quantize.", "split.", "ggufsmith."))}
+    metadata = {k: v for k, v in model.metadata.items() if not k.startswith(("quantize.", "ggufsmith."))}
     metadata |= {"general.quantization_version": GGML_QUANT_VERSION, **keys}
     tensors = {
         name: _recoded(f"{model.source}: {name}", tensor, plan[name], imatrix.importance(name) if imatrix else None)

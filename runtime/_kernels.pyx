@@ -1,8 +1,11 @@
 """Vector kernels of the forward pass. `matrix.py` and `ops.py` check shapes and allocate."""
 
+include "ggufsmith/core/selftest.pxi"
 include "tile.pxi"
+include "team.pxi"
 include "pack.pxi"
 include "matmul.pxi"
 include "rows.pxi"
 include "attention.pxi"
 include "wkv.pxi"
+include "stream.pxi"

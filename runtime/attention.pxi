@@ -1,31 +1,30 @@
-# Attention for one KV head of one sequence, TOKENS queries at a time.
+# Attention, TOKENS queries at a time. A query's result does not depend on the queries that go with it.
 
 
-cdef void pack_keys(const float* k, Py_ssize_t stride, Py_ssize_t n, int size, vi* panels) noexcept nogil:
-    """(positions, size) to panels whose rows are positions."""
-    cdef vi words[SPAN]
-    cdef Py_ssize_t vector
-    cdef int start, i
-    cdef Rows rows
-    cdef vi* panel
-    for vector in range(round_up(n, PANEL) // LANES):
-        rows = rows_from(k, 4 * stride, vector * LANES, n)
-        panel = panels + vector // PANEL_VECTORS * size * PANEL_VECTORS + vector % PANEL_VECTORS
-        for start in range(0, size, 256):
-            gather(&rows, 4 * start, 4 * min(size - start, SPAN), words)
-            for i in range(min(size - start, SPAN)):
-                panel[(start + i) * PANEL_VECTORS] = words[i]
+cdef struct Attending:
+    const float* q  # (rows, heads, size)
+    const float* k  # (rows, KV heads, size), as is v
+    const float* v
+    float* out
+    const int64_t* segments
+    Py_ssize_t n_segments, capacity, window, first_head, cache_words, work_words
+    int kv_heads, group, size, wide
+    float scale, cap
+    bint causal
+    float* cache  # for each head: panels whose rows are keys, then panels whose columns are values
+    float* work
 
 
-cdef void pack_values(const float* v, Py_ssize_t stride, Py_ssize_t n, int size, vf* panels) noexcept nogil:
-    """(positions, size) to panels whose columns are positions."""
-    cdef Py_ssize_t t
-    cdef int vector
-    for t in range(n):
-        for vector in range(round_up(size, PANEL) // LANES):
-            panels[(vector // PANEL_VECTORS * n + t) * PANEL_VECTORS + vector % PANEL_VECTORS] = load_some(
-                v + t * stride + vector * LANES, size - vector * LANES, 0
-            )
+cdef inline void keep_position(const Attending* a, Py_ssize_t source, Py_ssize_t at, float* cache) noexcept nogil:
+    cdef float* keys = cache + at // PANEL * PANEL * a.size + at % PANEL
+    cdef vf* values = <vf*>(cache + a.capacity * a.wide) + at * PANEL_VECTORS
+    cdef int i
+    for i in range(a.size):
+        keys[i * PANEL] = a.k[source + i]
+    for i in range(a.wide // LANES):
+        values[i // PANEL_VECTORS * a.capacity * PANEL_VECTORS + i % PANEL_VECTORS] = load_some(
+            a.v + source + i * LANES, a.size - i * LANES, 0
+        )
 
 
 cdef inline vf capped(vf x, float cap) noexcept nogil:
@@ -57,50 +56,84 @@ cdef inline float soften(
     return lane_sum(total)
 
 
-def attend(
-    const float[:, :, ::1] q, const float[:, :, ::1] k, const float[:, :, ::1] v, int kv_head, how,
-    float[:, :, ::1] out,
-):
-    """Arrays are (positions, heads, head size)."""
-    cdef Py_ssize_t n = q.shape[0], stride = round_up(n, PANEL) + 16, first, start, seen, panel, t, step, at
-    cdef Py_ssize_t window = how.window
-    cdef float scale = how.scale, cap = how.cap
-    cdef bint causal = how.causal
-    cdef int size = q.shape[2], wide = round_up(size, PANEL), group = q.shape[1] // k.shape[1], head, i
-    cdef Scratch scratch = Scratch(stride * (2 * wide + TOKENS) + 2 * TOKENS * wide)
-    cdef float* keys = scratch.words
-    cdef float* values = keys + stride * wide
-    cdef float* scores = values + stride * wide
-    cdef float* queries = scores + TOKENS * stride
-    cdef float* mixed = queries + TOKENS * wide
+cdef void attend_segment(
+    const Attending* a, Py_ssize_t head, Py_ssize_t row, Py_ssize_t count, Py_ssize_t past, float* cache, float* work
+) noexcept nogil:
+    """The queries of a KV head are taken position by position, so one position's heads share a tile."""
+    cdef Py_ssize_t stride = a.capacity + 16, n = count * a.group, tile, query, start, seen, panel
+    cdef Py_ssize_t places[TOKENS]
+    cdef Py_ssize_t sources[TOKENS]
     cdef float shares[TOKENS]
+    cdef float* scores = work
+    cdef float* queries = scores + TOKENS * stride
+    cdef float* mixed = queries + TOKENS * a.wide
+    cdef float scale = a.scale
+    cdef int t, i, used, size = a.size, wide = a.wide
+    for query in range(count):
+        keep_position(a, ((row + query) * a.kv_heads + head) * size, past + query, cache)
+    for tile in range(round_up(n, TOKENS) // TOKENS):
+        used = min(TOKENS, n - tile * TOKENS)
+        for t in range(TOKENS):
+            query = min(tile * TOKENS + t, n - 1)
+            places[t] = past + query // a.group
+            sources[t] = (((row + places[t] - past) * a.kv_heads + head) * a.group + query % a.group) * size
+        start = max(places[0] + 1 - a.window, 0) // PANEL * PANEL  # the keys that this tile sees
+        seen = (places[TOKENS - 1] + 1 if a.causal else past + count) - start
+        for t in range(TOKENS):
+            memset(scores + t * stride, 0, 4 * round_up(seen, PANEL))
+            for i in range(size):
+                queries[t * wide + i] = scale * a.q[sources[t] + i]
+        for panel in range(round_up(seen, PANEL) // PANEL):
+            float_tile(
+                cache + (start + panel * PANEL) * size, queries, wide, size,
+                <vf*>(scores + panel * PANEL), stride // LANES,
+            )
+        for t in range(used):
+            query = places[t] + 1 - start
+            shares[t] = 1 / soften(
+                scores + t * stride, query - a.window, query if a.causal else seen, round_up(seen, LANES), a.cap
+            )
+        memset(mixed, 0, 4 * TOKENS * wide)
+        for panel in range(wide // PANEL):
+            float_tile(
+                cache + a.capacity * wide + (panel * a.capacity + start) * PANEL, scores, stride, seen,
+                <vf*>(mixed + panel * PANEL), wide // LANES,
+            )
+        for t in range(used):
+            for i in range(size):
+                a.out[sources[t] + i] = shares[t] * mixed[t * wide + i]
+
+
+cdef void attend_head(const void* job, Py_ssize_t item) noexcept nogil:
+    cdef const Attending* a = <const Attending*>job
+    cdef Py_ssize_t segment, row = 0
+    for segment in range(a.n_segments):
+        attend_segment(
+            a, a.first_head + item, row, a.segments[2 * segment], a.segments[2 * segment + 1],
+            a.cache + item * a.cache_words, a.work + item * a.work_words,
+        )
+        row += a.segments[2 * segment]
+
+
+def attend(
+    const float[:, :, ::1] q, const float[:, :, ::1] k, const float[:, :, ::1] v, int first_head, how,
+    float[:, :, ::1] cache, float[:, :, ::1] out,
+):
+    """Arrays are (rows, heads, head size). Takes as many KV heads, from `first_head` on, as the cache has."""
+    cdef const int64_t[:, ::1] segments = how.segments
+    cdef Crew* crew = crew_of(how.team)
+    cdef Py_ssize_t i
+    cdef Attending a
+    a.q, a.k, a.v, a.out, a.cache = &q[0, 0, 0], &k[0, 0, 0], &v[0, 0, 0], &out[0, 0, 0], &cache[0, 0, 0]
+    a.segments, a.n_segments, a.first_head = &segments[0, 0], segments.shape[0], first_head
+    a.kv_heads, a.group, a.size, a.wide = k.shape[1], q.shape[1] // k.shape[1], q.shape[2], cache.shape[2] // 2
+    a.window, a.scale, a.cap, a.causal = how.window, how.scale, how.cap, how.causal
+    a.capacity, a.cache_words = cache.shape[1], cache.shape[1] * cache.shape[2]
+    for i in range(a.n_segments):
+        if not 0 <= segments[i, 1] <= a.capacity - segments[i, 0]:
+            raise ValueError("a segment does not fit in the cache")
+    a.work_words = TOKENS * (a.capacity + 16 + 2 * a.wide)
+    cdef Scratch scratch = Scratch(cache.shape[0] * a.work_words)
+    a.work = scratch.words
     with nogil:
-        pack_keys(&k[0, kv_head, 0], k.shape[1] * size, n, size, <vi*>keys)
-        pack_values(&v[0, kv_head, 0], v.shape[1] * size, n, size, <vf*>values)
-        for step in range(round_up(n, TOKENS) // TOKENS * group):
-            first, head = step // group * TOKENS, kv_head * group + step % group
-            start = max(first + 1 - window, 0) // PANEL * PANEL  # the keys that this tile of queries sees
-            seen = (min(first + TOKENS, n) if causal else n) - start
-            for t in range(TOKENS):
-                memset(scores + t * stride, 0, 4 * round_up(seen, PANEL))
-                for i in range(size):
-                    queries[t * wide + i] = scale * q[min(first + t, n - 1), head, i]
-            for panel in range(round_up(seen, PANEL) // PANEL):
-                float_tile(
-                    keys + (start + panel * PANEL) * size, queries, wide, size,
-                    <vf*>(scores + panel * PANEL), stride // LANES,
-                )
-            for t in range(TOKENS):
-                at = min(first + t + 1, n) - start
-                shares[t] = 1 / soften(
-                    scores + t * stride, at - window, at if causal else seen, round_up(seen, LANES), cap
-                )
-            memset(mixed, 0, 4 * TOKENS * wide)
-            for panel in range(wide // PANEL):
-                float_tile(
-                    values + (panel * n + start) * PANEL, scores, stride, seen,
-                    <vf*>(mixed + panel * PANEL), wide // LANES,
-                )
-            for t in range(min(TOKENS, n - first)):
-                for i in range(size):
-                    out[first + t, head, i] = shares[t] * mixed[t * wide + i]
+        share_out(crew, attend_head, &a, cache.shape[0])

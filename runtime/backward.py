@@ -8,16 +8,17 @@ import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 
-from ggufsmith.core.errors import blame
 from ggufsmith.core.model import Floats, Ints, Model, Tensor
 from ggufsmith.core.progress import progress
 from ggufsmith.core.threads import parallel_map, slices
-from ggufsmith.quant.presets import output_name
+from ggufsmith.quant.roles import output_name
 from ggufsmith.quant.tensors import floats_of
 from ggufsmith.runtime import ops
+from ggufsmith.runtime.backend import Product
 from ggufsmith.runtime.forward import (
     Matrices,
     batches_of,
@@ -28,7 +29,7 @@ from ggufsmith.runtime.forward import (
     products,
     run_layer,
 )
-from ggufsmith.runtime.matrix import TOKEN_BLOCK, Matrix
+from ggufsmith.runtime.matrix import TOKEN_BLOCK, pack
 from ggufsmith.runtime.network import Network, Site
 from ggufsmith.runtime.tape import Tape
 
@@ -47,26 +48,25 @@ class Trace:
         return Trace(site, tokens, [np.einsum("ij,ij->j", g, g) for g in gradients])
 
 
-def _transposed(tensor: Tensor) -> Matrix:
+def _transposed(tensor: Tensor) -> Product:
     out = np.empty((tensor.columns, tensor.rows), np.float32)
     ops.transpose_into(out, 0, floats_of(tensor), np.ones(tensor.rows, np.float32))
-    return Matrix.pack(Tensor.from_floats(out), exact=False)
+    return pack(Tensor.from_floats(out), exact=False)
 
 
-def walk_back(model: Model, chunks: Ints, visit: Callable[[list[Trace]], None]) -> float:
+def walk_back(model: Model, chunks: Ints, visit: Callable[[list[Trace]], None], scratch: Path) -> float:
     """Visit each site, from the last to the first, with a trace for each batch.
 
     Returns the summed squared gradient at the embedding. The residual stream before each layer
-    waits in a temporary file.
+    waits in a temporary file in `scratch`.
     """
     network = network_for(model, chunks.shape[1])
     if network.hp.architecture.kind != "decoder":
         return _walk_forward(network, chunks, visit)
     x, layers = network.embed(chunks), range(network.hp.n_layer)
     with (
-        blame(tempfile.gettempdir(), OSError),
-        tempfile.TemporaryFile() as stored,
-        progress("study", 4 * len(chunks) * len(layers)) as advance,
+        tempfile.TemporaryFile(dir=scratch) as stored,
+        progress("study", 4 * chunks.size * len(layers)) as advance,
     ):
         for layer in layers:
             stored.write(x.data)
@@ -81,7 +81,7 @@ def walk_back(model: Model, chunks: Ints, visit: Callable[[list[Trace]], None]) 
             take_back = partial(_layer_back, network, layer, matrices, dict(zip(matrices, backward, strict=True)))
             found = parallel_map(take_back, zip(batches_of(network, x), batches_of(network, gradient), strict=True))
             parallel_map(visit, map(list, zip(*found, strict=True)))
-            advance(3 * len(chunks))
+            advance(3 * chunks.size)
     return float(np.einsum("ij,ij->", gradient, gradient, dtype=float)) * network.hp.embedding_scale**2
 
 

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 
 from ggufsmith.core.model import Floats, Ints, Model
 from ggufsmith.core.progress import Advance
 from ggufsmith.core.threads import parallel_map, slices, thread_count
-from ggufsmith.quant.presets import output_name
+from ggufsmith.quant.roles import output_name
 from ggufsmith.runtime.architecture import read_hyperparameters
-from ggufsmith.runtime.matrix import Matrix
+from ggufsmith.runtime.backend import Product
+from ggufsmith.runtime.matrix import pack
 from ggufsmith.runtime.network import Network, Site, Steps
 from ggufsmith.runtime.rwkv import Rwkv
 from ggufsmith.runtime.shapes import check_tensors
@@ -19,7 +21,7 @@ from ggufsmith.runtime.transformer import Transformer
 PASS_TOKENS = 16384  # enough that reading and packing the weights costs little
 _TOKENS_PER_WEIGHT = 512  # what a batch should bring to each matrix, an expert's included
 
-Matrices = dict[tuple[str, int], Matrix]  # by name and expert
+Matrices = dict[tuple[str, int], Product]  # by name and expert
 Observer = Callable[[int, Site], None]  # called, from any thread, with the batch's index in its pass
 
 
@@ -29,10 +31,14 @@ def network_for(model: Model, length: int) -> Network:
     return (Rwkv if hp.architecture.kind == "rwkv" else Transformer)(model, hp, length)
 
 
+def batch_tokens(network: Network) -> int:
+    """It does not depend on the thread count, so neither do any sums."""
+    return _TOKENS_PER_WEIGHT * (network.hp.n_expert // network.hp.n_expert_used if network.hp.n_expert else 1)
+
+
 def batch_size(network: Network) -> int:
-    """Chunks in a batch. It does not depend on the thread count, so neither do any sums."""
-    sparsity = network.hp.n_expert // network.hp.n_expert_used if network.hp.n_expert else 1
-    return max(1, _TOKENS_PER_WEIGHT * sparsity // network.length)
+    """In chunks."""
+    return max(1, batch_tokens(network) // network.length)
 
 
 def passes(network: Network, chunks: Ints) -> list[Ints]:
@@ -52,7 +58,7 @@ def load_layer(model: Model, index: int, exact: bool = True) -> Matrices:
         if name.startswith(f"blk.{index}.") and len(tensor.shape) > 1
         for expert in range(tensor.matrices)
     ]
-    matrices = parallel_map(lambda key: Matrix.pack(model.tensors[key[0]].matrix(key[1]), exact), keys)
+    matrices = parallel_map(lambda key: pack(model.tensors[key[0]].matrix(key[1]), exact), keys)
     return dict(zip(keys, matrices, strict=True))
 
 
@@ -70,8 +76,15 @@ def drive(steps: Steps[None], respond: Callable[[Site], list[Floats]]) -> None:
 def run_layer(
     network: Network, x: Floats, layer: int, advance: Advance, observe: Observer | None = None, exact: bool = True
 ) -> None:
-    """Updates x in place, and advances by one for each chunk."""
-    matrices, batches = load_layer(network.model, layer, exact), batches_of(network, x)
+    """Updates x in place, and advances by one for each token."""
+    run_batches([(network, batch) for batch in batches_of(network, x)], layer, advance, observe, exact)
+
+
+def run_batches(
+    batches: list[tuple[Network, Floats]], layer: int, advance: Advance, observe: Observer | None, exact: bool
+) -> None:
+    """Each batch has its own view of one network."""
+    matrices = load_layer(batches[0][0].model, layer, exact)
 
     def run(batch: int) -> None:
         def respond(site: Site) -> list[Floats]:
@@ -79,8 +92,9 @@ def run_layer(
                 observe(batch, site)
             return products(site, matrices)
 
-        drive(network.layer(batches[batch], layer, []), respond)
-        advance(len(batches[batch]) // network.length)
+        network, x = batches[batch]
+        drive(network.layer(x, layer, []), respond)
+        advance(len(x))
 
     parallel_map(run, range(len(batches)))
 
@@ -97,19 +111,12 @@ def final_states(
 
 def output_head(network: Network, exact: bool = True) -> Callable[[Floats], Floats]:
     """The function from final states to logits."""
-    matrix = Matrix.pack(network.model.tensors[output_name(network.model)], exact)
-
-    def head(states: Floats) -> Floats:
-        logits = matrix(states / np.float32(network.hp.logit_scale * (network.hp.logit_cap or 1)))
-        if network.hp.logit_cap:
-            np.tanh(logits, out=logits)
-            logits *= network.hp.logit_cap
-        return logits
-
-    return head
+    return partial(logits_from, network, pack(network.model.tensors[output_name(network.model)], exact))
 
 
-def logits_of(model: Model, tokens: Ints) -> Floats:
-    """(tokens, vocabulary) for one sequence."""
-    network = network_for(model, len(tokens))
-    return output_head(network)(final_states(network, tokens[None], lambda amount: None)[0])
+def logits_from(network: Network, product: Callable[[Floats], Floats], states: Floats) -> Floats:
+    logits = product(states / np.float32(network.hp.logit_scale * (network.hp.logit_cap or 1)))
+    if network.hp.logit_cap:
+        np.tanh(logits, out=logits)
+        logits *= network.hp.logit_cap
+    return logits

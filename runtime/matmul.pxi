@@ -62,10 +62,12 @@ def multiply(
     a.scales = <float*>a.words + padded * stride
     a.sums = a.scales + padded * s.groups
     with nogil:
+        if s.per_word == 4:
+            shape_tiles(s.group // 4)
         for t in range(padded):
             round_token(
                 &s, &x[min(t, n - 1), 0], <uint8_t*>(a.words + t * stride),
-                a.scales + t // TOKENS * TOKENS * s.groups + t % TOKENS, a.sums + t * s.groups,
+                a.scales + t // TOKENS * TOKENS * s.groups + t % TOKENS, TOKENS, a.sums + t * s.groups,
             )
         for panel in range(round_up(rows, PANEL) // PANEL):
             memset(results, 0, 4 * padded * PANEL)

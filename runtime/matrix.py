@@ -1,15 +1,18 @@
 """Weight matrices, repacked into the panels that one matrix kernel reads for every type."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.core.model import Floats, Tensor, Type, row_bytes
+from ggufsmith.core.memory import new_floats
+from ggufsmith.core.model import Bytes, Floats, Tensor, Type, row_bytes
 from ggufsmith.core.threads import parallel_map, slices
 from ggufsmith.quant.formats import FORMATS, SPAN
+from ggufsmith.runtime.backend import BACKEND, Product
 from ggufsmith.runtime.isa import kernels
 
 TOKEN_BLOCK = 132  # one task's tokens: whole tiles, and four blocks cover a chunk of 512
@@ -43,16 +46,21 @@ class Scheme:
         return self.words + self.groups * (self.per_word // 2)
 
 
-@cache
-def scheme_for(type: Type, columns: int, exact: bool = False) -> Scheme:
+def scheme_for(type: Type, columns: int, exact: bool) -> Scheme:
     """F16 and BF16 go through scaled int16, which is twice as fast as F32 and finer than BF16."""
     if (format := FORMATS.get(type)) is None:
         return Scheme(columns, 1 if exact else 2, SPAN, SPAN, False)
-    if format.codebook or format.top_code > 31:
+    top_byte = kernels.TOP_BYTE if kernels.SUMS_ARE_WIDE else 31
+    if format.top_height > (top_byte if format.sub == 32 else 31):
         return Scheme(columns, 2, format.block, format.block, True)
-    # Half of a group's products are summed in 16 bits.
-    group = format.sub if format.top_code * 127 * format.sub // 2 < 1 << 15 else format.sub // 2
-    return Scheme(columns, 4, group, format.block, True)
+    # Where sums are narrow, half of a group's products are summed in 16 bits.
+    whole = top_byte > 31 or format.top_height * 127 * format.sub // 2 < 1 << 15
+    return Scheme(columns, 4, format.sub if whole else format.sub // 2, format.block, True)
+
+
+def pack(tensor: Tensor, exact: bool = True) -> Product:
+    """F32 weights multiply in F32 if `exact`, and otherwise as the 16-bit floats do."""
+    return backend.pack(tensor) if (backend := BACKEND.get()) else Matrix.pack(tensor, exact)
 
 
 @dataclass(frozen=True)
@@ -63,28 +71,22 @@ class Matrix:
 
     @staticmethod
     def pack(tensor: Tensor, exact: bool = True) -> "Matrix":
-        """F32 weights multiply in F32 if `exact`, and otherwise as the 16-bit floats do."""
         scheme, height = scheme_for(tensor.type, tensor.columns, exact and tensor.type == Type.F32), kernels.PANEL_ROWS
-        panels = _aligned((-(-tensor.rows // height), scheme.depth, height))
+        panels = _aligned(np.empty, (-(-tensor.rows // height), scheme.depth, 4 * height)).view(np.uint32)
 
         def fill(rows: slice) -> None:
-            data = tensor.read(rows)
-            if data.shape != (rows.stop - rows.start, row_bytes(tensor.type, tensor.columns)):
-                raise ValueError(f"a {tensor.shape} tensor gave bytes of shape {data.shape}")
             part = panels[rows.start // height : -(-rows.stop // height)]
-            kernels.pack(scheme, tensor.type, FORMATS.get(tensor.type), data, part)
+            kernels.pack(scheme, tensor.type, FORMATS.get(tensor.type), read_rows(tensor, rows), part)
 
         parallel_map(fill, tensor.row_slices())
         return Matrix(scheme, tensor.rows, panels)
 
     def __call__(self, x: Floats) -> Floats:
-        """(tokens, columns) to (tokens, rows)."""
-        out = np.empty((len(x), self.rows), np.float32)
+        out = new_floats(len(x), self.rows)
         parallel_map(lambda part: self._multiply(x[part], out[part], self.rows, False), slices(len(x), TOKEN_BLOCK))
         return out
 
     def add_product(self, x: Floats, out: Floats, rows: int) -> None:
-        """Add the product with the first `rows` rows to as many columns of `out`, on this thread."""
         self._multiply(x, out, rows, True)
 
     def _multiply(self, x: Floats, out: Floats, rows: int, add: bool) -> None:
@@ -93,8 +95,16 @@ class Matrix:
         kernels.multiply(self.scheme, self.panels, x, out, rows, add)
 
 
-def _aligned(shape: tuple[int, ...]) -> NDArray[np.uint32]:
-    count = math.prod(shape)
-    words = np.empty(count + 16, np.uint32)
-    start = -words.ctypes.data % 64 // 4
-    return words[start : start + count].reshape(shape)
+def read_rows(tensor: Tensor, rows: slice) -> Bytes:
+    data = tensor.read(rows)
+    if data.shape != (rows.stop - rows.start, row_bytes(tensor.type, tensor.columns)):
+        raise ValueError(f"a {tensor.shape} tensor gave bytes of shape {data.shape}")
+    return data
+
+
+def _aligned(allocate: Callable[[int, type[np.uint8]], Bytes], shape: tuple[int, ...]) -> Bytes:
+    data = allocate((count := math.prod(shape)) + 64, np.uint8)
+    return data[-data.ctypes.data % 64 :][:count].reshape(shape)
+
+
+aligned_zeros = partial(_aligned, np.zeros)

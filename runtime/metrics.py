@@ -1,5 +1,6 @@
 """Perplexity, KL divergence and top-1 agreement, by llama-perplexity's conventions."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -28,6 +29,17 @@ class Evaluation:
     top1: float | None = None  # the share of tokens whose likeliest successor is the base model's
     base_perplexity: float | None = None
 
+    @property
+    def loss(self) -> float:
+        """What files are ranked by."""
+        return self.perplexity if self.kld is None or math.isnan(self.perplexity) else self.kld
+
+    def cells(self) -> dict[str, str]:
+        cells = {"Perplexity": f"{self.perplexity:.3f} ± {self.perplexity_stderr:.3f}"}
+        if self.kld is not None:
+            cells |= {"KL divergence": f"{self.kld:.5f}", "Top-1 agreement": f"{self.top1:.1%}"}
+        return cells
+
     def __str__(self) -> str:
         lines = [f"perplexity       {self.perplexity:.4f} ± {self.perplexity_stderr:.4f} ({self.tokens} tokens)"]
         if self.kld is not None:
@@ -42,7 +54,7 @@ class Evaluation:
 def measure(models: Sequence[Model], chunks: Ints) -> list[Evaluation]:
     """Score each model, and compare the others with the first, which runs only once."""
     networks = [network_for(model, chunks.shape[1]) for model in models]
-    with progress("evaluate", len(chunks) * sum(d.hp.n_layer + 1 for d in networks)) as advance:
+    with progress("evaluate", chunks.size * sum(d.hp.n_layer + 1 for d in networks)) as advance:
         parts = [_score_pass(networks, part, advance) for part in passes(networks[0], chunks)]
     scores = np.concatenate(parts, axis=2)
     base = _summarise(scores[0], None)
@@ -53,7 +65,7 @@ def _score_pass(networks: list[Network], chunks: Ints, advance: Advance) -> NDAr
     """(models, 3, tokens): negative log-likelihood, divergence and agreement, in each chunk's second half."""
     half = chunks.shape[1] // 2
     targets = chunks[:, half + 1 :].ravel()
-    states = [final_states(d, chunks, advance)[:, half:-1].reshape(len(targets), -1) for d in networks]
+    states = [final_states(d, chunks, advance)[:, half:-1].copy().reshape(len(targets), -1) for d in networks]
     heads = [output_head(network) for network in networks]
     scores = np.empty((len(networks), 3, len(targets)))
 
@@ -67,7 +79,7 @@ def _score_pass(networks: list[Network], chunks: Ints, advance: Advance) -> NDAr
             else:
                 divergence[:] = ops.divergence(base, log_probs, _KLD_FLOOR)
                 agrees[:] = log_probs.argmax(axis=1) == favourites
-        advance(len(networks) * len(chunks) * (rows.stop - rows.start) / len(targets))
+        advance(len(networks) * chunks.size * (rows.stop - rows.start) / len(targets))
 
     parallel_map(score, slices(len(targets), TOKEN_BLOCK))
     return scores

@@ -9,7 +9,7 @@ from ggufsmith.core.model import Floats, Tensor, Type
 from ggufsmith.core.threads import parallel_map, slices
 from ggufsmith.quant.formats import FORMATS
 from ggufsmith.quant.metric import Metric, factor
-from ggufsmith.runtime.matrix import TOKEN_BLOCK, Matrix
+from ggufsmith.runtime.matrix import TOKEN_BLOCK, pack
 from ggufsmith.runtime.ops import transpose_into
 
 _TOKENS = 2048  # summed in one product
@@ -51,7 +51,7 @@ class Moments:
 
     def metric(self, types: Iterable[Type]) -> Metric:
         """One that serves to round to any of these types."""
-        sizes = {size for type in types if (format := FORMATS.get(type)) for size in (format.block, format.sub)}
+        sizes = {size for type in types if (format := FORMATS.get(type)) for size in format.whole_sizes}
         return factor(self.grams[0] + self.grams[1], self.tokens, sizes)
 
 
@@ -91,7 +91,7 @@ def _accumulate(samples: list[Sample], sums: Floats) -> None:
             transpose_into(features[columns:], starts[index], sample.targets(), sample.gains)
 
     parallel_map(fill, range(len(samples)))
-    inputs = Matrix.pack(Tensor.from_floats(features[:columns]), exact=False)
+    inputs = pack(Tensor.from_floats(features[:columns]), exact=False)
     parallel_map(
         lambda band: inputs.add_product(features[band], sums[band], min(band.stop, columns)),
         slices(len(sums), TOKEN_BLOCK)[::-1],

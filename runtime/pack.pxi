@@ -1,14 +1,13 @@
 # Weights to panels, and activations to the words that meet them. `matrix.Scheme` describes both.
-from libc.math cimport sqrtf
 from libc.string cimport memset
 
 from ggufsmith.core.simd cimport (
-    absolute, bits_of, from_half, lane_max, lane_sum, load_some, maximum, nearest, quotient, square_root, store,
-    store_bytes, store_shorts, to_half, to_int,
+    absolute, bits_of, from_half, lane_max, lane_sum, load_some, look_up, maximum, nearest, quotient, square_root,
+    store, store_bytes, store_shorts, to_half, to_int,
 )
 from ggufsmith.quant.layout cimport (
     SPAN, Layout, Rows, Span, block_of, level_at, load_floats, load_span, read_layout, rows_from, sub_multiple,
-    sub_offset, sub_scale,
+    sub_offset, sub_scale, unit_of,
 )
 
 
@@ -56,7 +55,7 @@ cdef void pack_span(
     cdef int i, sub
     if s.per_word == 4:  # the codes as they are; the offsets follow all the scales
         for i in range(count // 4):
-            words[i * PANEL_VECTORS] = span.codes[i]
+            words[i * PANEL_VECTORS] = look_up(f.level_table, span.codes[i]) if f.level_table else span.codes[i]
         for i in range(count // s.group):
             sub = i * s.group // f.sub
             scale = sub_scale(f, span, sub)
@@ -65,7 +64,7 @@ cdef void pack_span(
         return
     for sub in range(count // f.sub):
         scale = sub_multiple(f, span, sub)
-        scales[block_of(f, sub) * PANEL_VECTORS] = from_half(span.d[block_of(f, sub)])
+        scales[block_of(f, sub) * PANEL_VECTORS] = unit_of(f, span.d[block_of(f, sub)])
         for i in range(sub * f.sub // 2, (sub + 1) * f.sub // 2):
             words[i * PANEL_VECTORS] = two_shorts(
                 scale * level_at(f, span, 2 * i), scale * level_at(f, span, 2 * i + 1)
@@ -105,8 +104,10 @@ def pack(scheme, int type, format, const uint8_t[:, ::1] source, uint32_t[:, :, 
                     pack_floats(&s, x, min(s.padded - column, SPAN), words, scales)
 
 
-cdef void round_token(const Scheme* s, const float* x, uint8_t* words, float* scales, float* sums) noexcept nogil:
-    """One row of activations. Its scales are TOKENS apart; `sums` gets each group's rounded sum."""
+cdef void round_token(
+    const Scheme* s, const float* x, uint8_t* words, float* scales, int apart, float* sums
+) noexcept nogil:
+    """One row of activations. Its scales are this far `apart`; `sums` gets each group's rounded sum."""
     cdef Py_ssize_t start, stop, group, i
     cdef vf value, peak, power, total
     cdef float unit, per_unit
@@ -138,5 +139,5 @@ cdef void round_token(const Scheme* s, const float* x, uint8_t* words, float* sc
                     store_bytes(words + i * LANES, to_int(value))
                 else:
                     store_shorts(words + 2 * i * LANES, to_int(value))
-            scales[group * TOKENS], sums[group] = unit, unit * lane_sum(total)
+            scales[group * apart], sums[group] = unit, unit * lane_sum(total)
             start += s.group

@@ -9,8 +9,9 @@ from gguf import PoolingType
 from ggufsmith.core.errors import InputError
 from ggufsmith.core.model import Floats, Ints, Model
 from ggufsmith.core.progress import Advance, progress
-from ggufsmith.runtime.forward import final_states, network_for, passes
-from ggufsmith.runtime.matrix import Matrix
+from ggufsmith.runtime.forward import network_for
+from ggufsmith.runtime.matrix import pack
+from ggufsmith.runtime.sequences import Tree, passes_of
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,13 @@ class Agreement:
     least_cosine: float
     rank_agreement: float  # Spearman's, of a reranker's scores or of the similarities between passages
     passages: int
+
+    @property
+    def loss(self) -> float:
+        return 1 - self.cosine
+
+    def cells(self) -> dict[str, str]:
+        return {"Cosine similarity": f"{self.cosine:.5f}", "Rank agreement": f"{self.rank_agreement:.4f}"}
 
     def __str__(self) -> str:
         cosine = f"{self.cosine:.6f} (least {self.least_cosine:.6f}, of {self.passages} passages)"
@@ -33,14 +41,13 @@ def pooling_of(model: Model) -> int:
     return pooling
 
 
-def pooled(model: Model, sequences: Ints, advance: Advance = lambda amount: None) -> Floats:
+def pooled(model: Model, sequences: Sequence[Sequence[int]], advance: Advance = lambda amount: None) -> Floats:
     """(sequences, width). A file that names no pooling gets the mean."""
-    network, pooling = network_for(model, sequences.shape[1]), pooling_of(model)
+    network, pooling = network_for(model, max(map(len, sequences))), pooling_of(model)
     taken = {PoolingType.CLS: slice(1), PoolingType.RANK: slice(1), PoolingType.LAST: slice(-1, None)}
     tokens = taken.get(PoolingType(pooling), slice(None))
-    return np.concatenate(
-        [final_states(network, p, advance)[:, tokens].mean(axis=1) for p in passes(network, sequences)]
-    )
+    passes = passes_of(network, list(map(Tree, sequences)), advance)
+    return np.stack([states[tokens].mean(axis=0) for part in passes for states in part])
 
 
 def rank_scores(model: Model, states: Floats) -> Floats:
@@ -48,7 +55,7 @@ def rank_scores(model: Model, states: Floats) -> Floats:
     vectors = network_for(model, 1).vectors
     for name in ("cls", "cls.output"):
         if tensor := model.tensors.get(name + ".weight"):
-            states = Matrix.pack(tensor)(states) + vectors.get(name + ".bias", 0)
+            states = pack(tensor)(states) + vectors.get(name + ".bias", 0)
             states = np.tanh(states) if name == "cls" else states
     return states
 
@@ -58,7 +65,7 @@ def agreements(base: Model, models: Sequence[Model], passages: Ints) -> list[Agr
         raise InputError(f"{base.source}: an encoder is judged on at least 3 chunks, and there are {len(passages)}")
 
     def run(model: Model) -> tuple[Floats, Ints]:
-        states = pooled(model, passages, advance)
+        states = pooled(model, passages.tolist(), advance)
         units = states / np.maximum(np.linalg.norm(states, axis=1, keepdims=True), 1e-30)
         if pooling_of(model) == PoolingType.RANK:
             scores = rank_scores(model, states)[:, -1]
@@ -66,7 +73,7 @@ def agreements(base: Model, models: Sequence[Model], passages: Ints) -> list[Agr
             scores = np.concatenate([(units[:-gap] * units[gap:]).sum(axis=1) for gap in range(1, 17)])
         return units, scores.argsort().argsort()
 
-    with progress("evaluate", len(passages) * base.get(".block_count", int) * (1 + len(models))) as advance:
+    with progress("evaluate", passages.size * base.get(".block_count", int) * (1 + len(models))) as advance:
         (theirs, their_ranks), *results = map(run, [base, *models])
     cosines = [(units * theirs).sum(axis=1) for units, _ in results]
     return [

@@ -1,5 +1,5 @@
 # Kernels that take one token's row at a time.
-from libc.math cimport logf
+from libc.math cimport expf, logf
 from libc.stdint cimport int64_t
 
 from ggufsmith.core.simd cimport exponential, if_less
@@ -78,6 +78,58 @@ def add_rows(float[:, ::1] x, const int64_t[::1] rows, const float[::1] gains, c
             target, gain = &x[rows[t], 0], gains[t]
             for i in range(y.shape[1]):
                 target[i] += gain * y[t, i]
+
+
+def add_bias(float[:, ::1] x, const float[::1] bias):
+    cdef Py_ssize_t t, i
+    with nogil:
+        for t in range(x.shape[0]):
+            for i in range(x.shape[1]):
+                x[t, i] += bias[i]
+
+
+def sigmoid_of_dot(const float[:, ::1] x, const float[::1] weight, float[::1] out):
+    cdef Py_ssize_t n = x.shape[1], t, k
+    cdef vf total
+    with nogil:
+        for t in range(x.shape[0]):
+            total = splat(0)
+            for k in range(round_up(n, LANES) // LANES):
+                total += load_some(&x[t, k * LANES], n - k * LANES, 0) * load_some(&weight[k * LANES], n - k * LANES, 0)
+            out[t] = 1 / (1 + expf(-lane_sum(total)))
+
+
+def choose_experts(const float[:, ::1] logits, int64_t[:, ::1] choices):
+    """Each token's greatest logits, the earlier of equals, in the experts' own order."""
+    cdef Py_ssize_t n = logits.shape[1], used = choices.shape[1], t, expert, other, ahead, found
+    with nogil:
+        for t in range(logits.shape[0]):
+            found = 0
+            for expert in range(n):
+                ahead = 0
+                for other in range(n):
+                    ahead += (logits[t, other] > logits[t, expert]) | (
+                        (logits[t, other] == logits[t, expert]) & (other < expert)
+                    )
+                if ahead < used and found < used:  # NaN can put more than that ahead of none
+                    choices[t, found], found = expert, found + 1
+
+
+def share_experts(
+    const float[:, ::1] logits, const int64_t[:, ::1] choices, bint renormalise, float gain, float[:, ::1] shares
+):
+    """The softmax at the chosen experts, taken over them alone if `renormalise`, times a gain."""
+    cdef Py_ssize_t t, i
+    cdef float peak, total
+    with nogil:
+        for t in range(logits.shape[0]):
+            peak, total = LEAST if renormalise else greatest_of(&logits[t, 0], logits.shape[1]), 0
+            for i in range(choices.shape[1]):
+                peak = max(peak, logits[t, choices[t, i]])
+            for i in range(choices.shape[1] if renormalise else logits.shape[1]):
+                total += expf(logits[t, choices[t, i] if renormalise else i] - peak)
+            for i in range(choices.shape[1]):
+                shares[t, i] = gain * expf(logits[t, choices[t, i]] - peak) / total
 
 
 cdef inline float greatest_of(const float* x, Py_ssize_t n) noexcept nogil:

@@ -25,7 +25,7 @@ class Rwkv(Network):
             x *= 0.5
 
     def _time_mix(self, prefix: str, h: Floats, route: Route) -> Steps[Floats]:
-        back, head_size = self._step_back(h), self.hp.head_size
+        back, head_size = self._step_back(prefix, h), self.hp.head_size
         (low,) = yield from self.project(h + back * self.vectors[prefix + "lerp_x.weight"], route, prefix + "w1")
         lerps = self._lerps(prefix)
 
@@ -43,23 +43,30 @@ class Rwkv(Network):
         v = yield from blended("v", "value")
         r = yield from blended("r", "receptance")
         bonus = floats_of(self.model.tensors[prefix + "first.weight"]).reshape(-1, head_size)
-        y = ops.normalise(ops.wkv(r, k, v, w, bonus, self.length), np.ones(head_size, np.float32), _GROUP_EPSILON, True)
+        state = self.memory.state(prefix + "state", lambda: ops.wkv_state(*bonus.shape)) if self.memory else None
+        y = ops.normalise(
+            ops.wkv(r, k, v, w, bonus, self.length, state), np.ones(head_size, np.float32), _GROUP_EPSILON, True
+        )
         y *= self.vectors[prefix + "ln.weight"]
         y += self.vectors[prefix + "ln.bias"]
         y = ops.activate(y, (yield from blended("g", "gate")), gelu=False)
         return (yield from self.project(y, route, prefix + "output", ends_branch=True))[0]
 
     def _channel_mix(self, prefix: str, h: Floats, route: Route) -> Steps[Floats]:
-        back = self._step_back(h)
+        back = self._step_back(prefix, h)
         (r,) = yield from self.project(h + back * self.vectors[prefix + "lerp_r.weight"], route, prefix + "receptance")
         (k,) = yield from self.project(h + back * self.vectors[prefix + "lerp_k.weight"], route, prefix + "key")
         (v,) = yield from self.project(np.square(np.maximum(k, 0, out=k), out=k), route, prefix + "value")
         return v * ops.sigmoid(r)
 
-    def _step_back(self, h: Floats) -> Floats:
+    def _step_back(self, prefix: str, h: Floats) -> Floats:
         """The previous token's features, less each token's own."""
         back, sequences = -h, (-1, self.length, h.shape[1])
         back.reshape(sequences)[:, 1:] += h.reshape(sequences)[:, :-1]
+        if self.memory:
+            previous = self.memory.state(prefix, lambda: np.zeros_like(h[0]))
+            back[0] += previous
+            previous[:] = h[-1]
         return back
 
     def _lerps(self, prefix: str) -> Floats:

@@ -12,7 +12,8 @@ import numpy as np
 from ggufsmith.core.model import Floats, Ints
 from ggufsmith.core.threads import slices
 from ggufsmith.runtime import ops
-from ggufsmith.runtime.ops import Attention, Rope
+from ggufsmith.runtime.backend import Attention
+from ggufsmith.runtime.ops import Rope
 
 _QUERIES = 128  # taken back together, so that masked scores are mostly skipped
 

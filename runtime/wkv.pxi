@@ -3,19 +3,20 @@
 
 def wkv(
     const float[:, :, ::1] r, const float[:, :, ::1] k, const float[:, :, ::1] v, const float[:, :, ::1] w,
-    const float[::1] bonus, int head, float[:, :, ::1] out,
+    const float[::1] bonus, int head, float[::1] memory, float[:, :, ::1] out,
 ):
-    """out = r · (state + bonus k v), then state = exp(-exp(w)) state + k v. Arrays are (positions, heads, size)."""
+    """out = r · (state + bonus k v), then state = exp(-exp(w)) state + k v. Arrays are (positions, heads, size).
+
+    `memory` holds the state, and a row of scratch.
+    """
     cdef int size = r.shape[2], panels = round_up(size, PANEL) // PANEL, panel, i, j, at
-    cdef Scratch scratch = Scratch(panels * PANEL * (size + 1))
-    cdef float* decay = scratch.words
+    cdef float* decay = &memory[0]
     cdef vf* state
     cdef vf values[PANEL_VECTORS]
     cdef vf sums[PANEL_VECTORS]
     cdef vf own, rate
     cdef Py_ssize_t t
     with nogil:
-        memset(scratch.words, 0, 4 * panels * PANEL * (size + 1))
         for t in range(r.shape[0]):
             own = splat(0)
             for j in range(round_up(size, LANES) // LANES):

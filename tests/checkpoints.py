@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 import layouts
 import rwkv6
 import vocabularies
+from ggufsmith.runtime.forward import final_states, network_for, output_head
 from vocabularies import VOCAB, spm
 
 
@@ -177,6 +178,12 @@ def reference_model(folder):
         config.sliding_window = None
     kind = getattr(transformers, recipe.model)
     return kind.from_pretrained(folder, config=config, dtype=torch.float32, attn_implementation="eager")
+
+
+def logits_of(model, ids):
+    """Ours, as (tokens, vocabulary)."""
+    network = network_for(model, len(ids))
+    return output_head(network)(final_states(network, ids[None], lambda amount: None)[0])
 
 
 @torch.no_grad()

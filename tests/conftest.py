@@ -1,22 +1,26 @@
 import functools
-import importlib
 import os
 import shutil
 import subprocess
+from dataclasses import replace
 
 import pytest
 
 import checkpoints
 import ggufsmith
 from ggufsmith.core._cpu import supported
+from ggufsmith.core.cpu import kernels_for
+from ggufsmith.core.reader import read_gguf
+from ggufsmith.core.writer import write_gguf
 from ggufsmith.source import CALIBRATION_TEXT
+from vocabularies import TEMPLATE, VOCAB
 
 
 @pytest.fixture(params=supported())
 def isa(request, monkeypatch):
     """Runs a test on each instruction set that this machine has."""
-    for package, users in (("quant", ["codec", "feedback"]), ("runtime", ["matrix", "ops"])):
-        kernels = importlib.import_module(f"ggufsmith.{package}._kernels_{request.param}")
+    for package, users in (("quant", ["codec", "feedback"]), ("runtime", ["matrix", "ops", "resident"])):
+        kernels = kernels_for(package, request.param)
         for user in users:
             monkeypatch.setattr(f"ggufsmith.{package}.{user}.kernels", kernels)
 
@@ -58,6 +62,16 @@ def converted(checkpoint):
     return functools.cache(
         lambda name: ggufsmith.convert(checkpoint(name), checkpoint(name).with_suffix(".gguf"), "F32").path
     )
+
+
+@pytest.fixture(scope="session")
+def chat_model(converted, tmp_path_factory):
+    """With a template, and with tokens for infill."""
+    model, path = read_gguf(converted("llama")), tmp_path_factory.mktemp("chat") / "chatty.gguf"
+    roles = {f"tokenizer.ggml.fim_{role}_token_id": VOCAB + i for i, role in enumerate(("pre", "suf", "mid"))}
+    roles |= {"tokenizer.ggml.fim_rep_token_id": 1, "tokenizer.ggml.fim_sep_token_id": 2}
+    write_gguf(replace(model, metadata={**model.metadata, **roles, "tokenizer.chat_template": TEMPLATE}), path)
+    return path
 
 
 @pytest.fixture(scope="session")

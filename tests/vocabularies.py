@@ -14,6 +14,10 @@ from ggufsmith.source import CALIBRATION_TEXT
 
 VOCAB = 1500
 GLM_TOKENS = ["<|endoftext|>", "[gMASK]", "<sop>", "<|user|>", "<|assistant|>"]
+TEMPLATE = (
+    "{{ bos_token }}{% for message in messages %}\n<|turn|>{{ message.role }}\n{{ message.content | trim }}"
+    "{{ eos_token }}\n{% endfor %}\n{% if add_generation_prompt %}<|turn|>assistant\n{% endif %}"
+)
 
 
 def edit_json(path, **changes):

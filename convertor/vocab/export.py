@@ -48,9 +48,10 @@ def tokenizer_keys(vocabulary: Vocabulary, settings: Settings, config: Config, s
         keys["scores"] = np.array(scores, np.float32)
     keys |= {f"{role}_token_id": i for role, i in _roles(vocabulary, settings, config, stops).items()}
     keys["add_bos_token"] = vocabulary.bos is not None
-    keys["add_eos_token"] = vocabulary.eos is not None and vocabulary.model != "bert"  # whose end is its separator
+    keys["add_eos_token"] = vocabulary.eos is not None
     if config.get("type_vocab_size"):
-        keys |= {"token_type_count": config.size("type_vocab_size"), "add_sep_token": True}
+        # Between the texts of a pair llama.cpp puts EOS and then SEP, and WordPiece has only one separator there.
+        keys |= {"token_type_count": config.size("type_vocab_size"), "add_sep_token": vocabulary.model != "bert"}
 
     dialect, templates = settings.dialect, settings.templates
     if not templates and (prefixes := [p for p in dialect.prefixes if vocabulary.ids.keys() >= set(p)]):

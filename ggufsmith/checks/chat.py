@@ -1,13 +1,13 @@
 """Does a file start and end a conversation as its source does?"""
 
-import json
-import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ggufsmith.checks.check import Check
+from ggufsmith.core.errors import InputError
 from ggufsmith.core.model import Model
 from ggufsmith.core.vocabulary import KEY
+from ggufsmith.runtime.templates import RUNAWAY, TEMPLATE_KEY, ChatTemplate
 from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
 from ggufsmith.source import Source
 
@@ -34,7 +34,7 @@ class Conversation:
             settings = conversion.settings
             roles = {role: text for role, text in settings.roles.items() if role in _ROLES}
             return Conversation(settings.templates.get("default", ""), roles, conversion.stops)
-        tokenizer, template = Tokenizer(source.model), source.model.get("tokenizer.chat_template", str, "")
+        tokenizer, template = Tokenizer(source.model), source.model.get(TEMPLATE_KEY, str, "")
         return Conversation(template, _special_texts(tokenizer), sorted(tokenizer.stops))
 
 
@@ -45,41 +45,26 @@ def _special_texts(tokenizer: Tokenizer) -> dict[str, str]:
 def check_template(file: Model, tokenizer: Tokenizer, source: Conversation) -> Check:
     if not source.template:
         return Check("chat template", "skipped", "the source has none")
-    if not (stored := file.get("tokenizer.chat_template", str, "")):
+    if not (stored := file.get(TEMPLATE_KEY, str, "")):
         return Check("chat template", "failed", "the source has one, and the file has none")
     own = _special_texts(tokenizer)
+    templates = ChatTemplate(stored, own), ChatTemplate(source.template, {**own, **source.roles})
     for turns in (_TURNS[1:2], _TURNS[1:], _TURNS):
         for prompt in (True, False):
-            ours, theirs = (
-                _render(stored, own, turns, prompt),
-                _render(source.template, {**own, **source.roles}, turns, prompt),
-            )
+            ours, theirs = (_render(template, turns, prompt) for template in templates)
+            if ours.endswith(RUNAWAY):
+                return Check("chat template", "failed", RUNAWAY)
             if ours != theirs:
                 return Check("chat template", "failed", f"it renders {ours[:200]!r}, and the source's {theirs[:200]!r}")
     return Check("chat template", "passed", "6 conversations render alike")
 
 
-def _render(template: str, roles: Mapping[str, str], turns: list[dict[str, str]], prompt: bool) -> str:
-    """In Jinja's sandbox, as transformers sets it up. A refusal is a result like any other."""
-    from jinja2.sandbox import ImmutableSandboxedEnvironment
-
-    def refuse(message: str) -> None:
-        raise ValueError(message)
-
-    sandbox = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-    )
-    sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    names = {"raise_exception": refuse, "strftime_now": str, **{f"{role}_token": text for role, text in roles.items()}}
-    plain = re.sub(
-        r"\{%(-?) *(end)?generation *(-?)%\}",
-        lambda m: f"{{%{m[1]} {'endif' if m[2] else 'if true'} {m[3]}%}}",
-        template,
-    )
+def _render(template: ChatTemplate, turns: list[dict[str, str]], prompt: bool) -> str:
+    """A refusal is a result like any other."""
     try:
-        return sandbox.from_string(plain).render(messages=turns, add_generation_prompt=prompt, **names)
-    except Exception as error:  # a template may raise anything
-        return f"{type(error).__name__}: {error}"
+        return template.render(turns, prompt)
+    except InputError as error:
+        return str(error)
 
 
 def check_stops(file: Model, tokenizer: Tokenizer, stops: list[int]) -> Check:

@@ -7,10 +7,15 @@ from ggufsmith.runtime.pooling import Agreement
 # By the start of a preset's name: a decoder's most mean KL divergence, and an encoder's least mean
 # cosine and rank agreement.
 BOUNDS = {
+    "TQ": (4.0, 0.50, 0.30),
+    "IQ1": (4.0, 0.50, 0.30),
+    "IQ2": (2.5, 0.65, 0.45),
     "Q2": (2.0, 0.70, 0.50),
+    "IQ3": (1.2, 0.80, 0.65),
     "Q3": (1.0, 0.85, 0.70),
     "Q4": (0.75, 0.93, 0.85),
     "IQ4": (0.75, 0.93, 0.85),
+    "MXFP4": (0.75, 0.93, 0.85),
     "Q5": (0.6, 0.97, 0.90),
     "Q6": (0.6, 0.98, 0.93),
     "Q8": (0.1, 0.99, 0.95),

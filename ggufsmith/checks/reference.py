@@ -1,7 +1,6 @@
 """Runs the source in transformers, and finds the first layer at which a model departs from it."""
 
 import importlib.util
-import os
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ggufsmith.checks.check import Check
+from ggufsmith.core.memory import available_memory
 from ggufsmith.core.model import Floats, Ints, Model, Type
 from ggufsmith.core.threads import thread_count
 from ggufsmith.quant.tensors import with_types
@@ -20,6 +20,7 @@ from ggufsmith.runtime.pooling import rank_scores
 if TYPE_CHECKING:
     from ggufsmith.convertor.conversion import Conversion
 
+_LIBRARIES = 10**9  # bytes that torch and transformers take
 TOLERANCE = 2e-3  # of each token's own size, for three tokens in four: a near tie between experts may go either way
 
 
@@ -40,10 +41,8 @@ def run_source(conversion: "Conversion", ids: Ints) -> Reference:
         raise Unavailable("it needs the torch extra")
     if conversion.has_fp8:
         raise Unavailable("transformers does not run FP8 weights in F32")
-    if hasattr(os, "sysconf") and 8 * conversion.model.parameters > os.sysconf("SC_PHYS_PAGES") * os.sysconf(
-        "SC_PAGE_SIZE"
-    ):
-        raise Unavailable("the source in F32 would take over half of this machine's memory")
+    if 6 * conversion.model.parameters + _LIBRARIES > available_memory():
+        raise Unavailable("the source in F32 does not fit in memory")
     with _quiet_transformers() as (torch, transformers):
         try:
             model = _load(transformers, conversion, torch.float32)

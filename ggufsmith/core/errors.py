@@ -8,6 +8,18 @@ class InputError(ValueError):
     """Bad input. The message is one line that names the file and the cause."""
 
 
+class Unsupported(InputError):
+    """A model whose config rules it out."""
+
+
+class Gated(InputError):
+    """A hub model that this user may not download."""
+
+
+class Missing(InputError):
+    """A model that is neither here nor on the hub."""
+
+
 @contextmanager
 def blame(source: object, *kinds: type[Exception]) -> Iterator[None]:
     """Report exceptions of these kinds, such as a library's parse errors, as faults of `source`."""

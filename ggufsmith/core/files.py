@@ -1,9 +1,8 @@
-"""Reading users' files, and writing ours so that a failure loses nothing."""
+"""Reading users' files, and telling whether they have changed."""
 
+import hashlib
 import json
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -34,36 +33,17 @@ def read_optional_json(path: Path) -> dict[str, Any]:
     return read_json(path) if path.exists() else {}
 
 
-def check_output(path: Path, inputs: Iterable[Path]) -> None:
-    """Refuse, before any work, an output that cannot be written or would replace an input."""
-    if path.exists() and not path.is_file():
-        raise InputError(f"{path}: the output exists and is not a regular file")
-    if path.exists() and any(source.exists() and path.samefile(source) for source in inputs):
-        raise InputError(f"{path}: the output would overwrite an input")
-    folder = next(parent for parent in path.absolute().parents if parent.exists())
-    if not folder.is_dir() or not os.access(folder, os.W_OK):
-        raise InputError(f"{path}: {folder} is not a writable folder")
+def sha256_of(path: Path) -> str:
+    with blame(path, OSError), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-@contextmanager
-def scratch_beside(path: Path) -> Iterator[Path]:
-    """An unused name beside `path`. Whatever still has that name afterwards is removed."""
-    made = [folder for folder in path.parents if not folder.exists()]
-    scratch = path.with_name(f".{path.name[:200]}.{os.urandom(4).hex()}.part")
+def stamp_of(path: Path) -> list[int]:
+    """Changes whenever the file does."""
     with blame(path, OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            yield scratch
-        finally:
-            scratch.unlink(missing_ok=True)
-            for folder in made:
-                if not any(folder.iterdir()):
-                    folder.rmdir()
+        status = path.stat()
+    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
-@contextmanager
-def staged(path: Path) -> Iterator[Path]:
-    """A name to write under, which becomes `path` if the block succeeds."""
-    with scratch_beside(path) as scratch:
-        yield scratch
-        scratch.replace(path)
+def fingerprint(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()

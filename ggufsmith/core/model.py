@@ -72,9 +72,13 @@ class Tensor:
     def read_all(self) -> Bytes:
         return self.read(slice(0, self.rows))
 
+    @property
+    def slice_rows(self) -> int:
+        """How many rows suit one task: a whole number of the kernels' tiles."""
+        return max(1, SLICE_WEIGHTS // self.columns // 64) * 64
+
     def row_slices(self) -> list[slice]:
-        """The rows in pieces that suit one task, each a whole number of the kernels' tiles."""
-        return slices(self.rows, max(1, SLICE_WEIGHTS // self.columns // 64) * 64)
+        return slices(self.rows, self.slice_rows)
 
     @staticmethod
     def from_bytes(shape: tuple[int, ...], type: Type, data: Bytes) -> "Tensor":
@@ -125,3 +129,10 @@ class Model:
         if type(value) is not kind:
             raise InputError(f"{self.source}: the key {key} is {type(value).__name__}, not {kind.__name__}")
         return value
+
+    def first_number(self, key: str, default: int) -> int:
+        """A count that is given once, or for each layer. The key follows the architecture's name."""
+        value = self.metadata.get(self.architecture + key)
+        if isinstance(value, np.ndarray) and value.dtype.kind in "iu" and value.size:
+            return int(value[0])
+        return self.get(key, int, default)

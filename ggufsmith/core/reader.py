@@ -75,6 +75,7 @@ class _Header:
 
 
 def read_gguf(path: Path) -> Model:
+    """One file, which may be only a shard of a model."""
     with blame(path, OSError, ValueError), path.open("rb") as file:
         if file.read(len(MAGIC)) != MAGIC:
             raise ValueError("not a GGUF file (a checkpoint is given by its folder)")

@@ -7,11 +7,17 @@ cdef extern from "simd.h" nogil:
     enum:
         LANES
         PANEL_VECTORS
+        BYTE_TOP
+        WIDE_SUMS
+        HAS_TILES
     ctypedef float vf
     ctypedef unsigned int vi
 
-    bint cpu_has_avx2()
-    bint cpu_has_avx512()
+    long atomic_get(long* p)
+    void atomic_set(long* p, long x)
+    void atomic_add(long* p, long x)
+    bint atomic_replace(long* p, long old, long x)
+    void relax()
 
     vf splat(float x)
     vi splat_bits(uint32_t x)
@@ -20,7 +26,9 @@ cdef extern from "simd.h" nogil:
     void store(void* p, vf v)
     void store_shorts(void* p, vi v)
     void store_bytes(void* p, vi v)
+    vf load_halves(const void* p)
     void prefetch(const void* p)
+    void prefetch_near(const void* p)
     void transpose(uint8_t** rows, size_t offset, vi* out)
 
     vi bits_of(vf v)
@@ -44,9 +52,14 @@ cdef extern from "simd.h" nogil:
     vi pinned(vi v)
     vi below(vi a, vi b)
     vi look_up(const uint8_t* table, vi index)
-    vi add_shorts(vi a, vi b)
-    vi dot_shorts(vi a, vi b)
-    vi dot_bytes(vi u, vi s)
+    vi look_up_words(const uint32_t* table, vi index)
+    vi least_of(vi a, vi b)
+    vi shift_shorts(vi v, int up)
+    vi add_short_dots(vi sum, vi a, vi b)
+    vi add_byte_dots(vi sum, vi u, vi s)
+    vi byte_total(vi sum, uint32_t factor)
+    void shape_tiles(int steps)
+    void tile_dots(const void* w, const void* a, size_t stride, void* out)
 
 
 cdef inline vf load_some(const float* p, Py_ssize_t left, float fill) noexcept nogil:

@@ -6,8 +6,9 @@ Maps may nest: a thread with nothing left to do takes items from the newest open
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import CancelledError
 from contextlib import contextmanager
-from contextvars import ContextVar, copy_context
+from contextvars import Context, ContextVar, copy_context
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -22,6 +23,7 @@ class _Map:
     function: Callable[[Any], Any]
     items: list[Any]
     depth: int
+    context: Context  # the caller's, which each item runs in
     started: int = 0
     running: int = 0
     results: dict[int, Any] = field(default_factory=dict)
@@ -56,13 +58,13 @@ class _Pool:
             job = None  # an idle thread must not keep the results alive
 
     def run(self, job: _Map, index: int) -> None:
-        token = _depth.set(job.depth + 1)
+        context = job.context.copy()
+        context.run(_depth.set, job.depth + 1)
         try:
-            job.results[index] = job.function(job.items[index])
+            job.results[index] = context.run(job.function, job.items[index])
         except Exception as error:
             job.errors[index] = error
         finally:
-            _depth.reset(token)
             with self.changed:
                 job.running -= 1
                 if not job.running:
@@ -77,6 +79,8 @@ class _Pool:
         finally:
             with self.changed:
                 self.maps.remove(job)
+        if self.closed:
+            raise CancelledError
         if job.errors:
             raise job.errors[min(job.errors)]
         return [job.results[index] for index in range(len(job.items))]
@@ -91,18 +95,19 @@ _pool: ContextVar[_Pool | None] = ContextVar("pool", default=None)
 _depth: ContextVar[int] = ContextVar("depth", default=0)
 
 
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
 @contextmanager
 def use_threads(count: int | None) -> Iterator[None]:
     """Run `parallel_map` on this many threads, the caller's included. None means every usable core."""
-    if count is None:
-        count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    count = usable_cores() if count is None else count
     if count < 1:
         raise InputError(f"the thread count must be at least 1, not {count}")
     pool = _Pool(count)
     token = _pool.set(pool)
-    workers = [
-        threading.Thread(target=copy_context().run, args=(pool.work, 0, lambda: pool.closed)) for _ in range(count - 1)
-    ]
+    workers = [threading.Thread(target=pool.work, args=(0, lambda: pool.closed)) for _ in range(count - 1)]
     try:
         for worker in workers:
             worker.start()
@@ -123,9 +128,11 @@ def thread_count() -> int:
 def parallel_map(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """The results in the order of the items. If items fail, the first one's error is raised."""
     pool, work = _pool.get(), list(items)
+    if pool and pool.closed:  # after Ctrl-C, the other threads stop here
+        raise CancelledError
     if pool is None or pool.size == 1 or len(work) < 2:
         return [function(item) for item in work]
-    return pool.map(_Map(function, work, _depth.get()))
+    return pool.map(_Map(function, work, _depth.get(), copy_context()))
 
 
 def slices(total: int, step: int) -> list[slice]:

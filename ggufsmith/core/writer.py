@@ -1,19 +1,16 @@
 """Writes a GGUF file. Every offset is known up front, so slices may arrive in any order."""
 
-import shutil
 import struct
-import threading
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
-from typing import BinaryIO
+from typing import NamedTuple
 
 import numpy as np
 
-from ggufsmith.core.errors import InputError
 from ggufsmith.core.gguf_format import MAGIC, SCALARS, VERSION, ValueType, alignment_of, padded
 from ggufsmith.core.model import Bytes, Model, Value, row_bytes
 from ggufsmith.core.progress import progress
+from ggufsmith.core.staging import check_space
 from ggufsmith.core.threads import parallel_map
 
 _VALUE_TYPES = {dtype: kind for kind, dtype in SCALARS.items()}
@@ -36,8 +33,13 @@ def _value(value: Value) -> bytes:
     return prefix + array.tobytes()
 
 
-def _layout(model: Model) -> tuple[bytes, dict[str, int], int]:
-    """The header, each tensor's place in the file, and the size of the file."""
+class Layout(NamedTuple):
+    header: bytes
+    offsets: dict[str, int]  # of each tensor in the file
+    size: int
+
+
+def layout(model: Model) -> Layout:
     alignment = alignment_of(model)
     parts = [MAGIC, struct.pack("<IQQ", VERSION, len(model.tensors), len(model.metadata))]
     parts += [_strings([key]) + _value(value) for key, value in model.metadata.items()]
@@ -49,39 +51,41 @@ def _layout(model: Model) -> tuple[bytes, dict[str, int], int]:
         end += padded(tensor.nbytes, alignment)
     header = b"".join(parts)
     start = padded(len(header), alignment)
-    return header, {name: start + offset for name, offset in offsets.items()}, start + end
+    return Layout(header, {name: start + offset for name, offset in offsets.items()}, start + end)
 
 
 def file_size(model: Model) -> int:
-    return _layout(model)[2]
-
-
-def check_space(folder: Path, size: int) -> None:
-    free = shutil.disk_usage(folder).free
-    if size > free:
-        raise InputError(f"{folder}: the output needs {size:,} bytes, and the disk has {free:,} free")
+    return layout(model).size
 
 
 class Writer:
-    """A file being written. Tensors that nobody `put` are read from the model when it is finished."""
+    """The files of one model: a single one, or its shards."""
 
-    def __init__(self, model: Model, file: BinaryIO, offsets: dict[str, int]) -> None:
-        self.model = model
-        self._file = file
-        self._offsets = offsets
-        self._lock = threading.Lock()
-        self._given: set[str] = set()
+    def __init__(self, files: Mapping[Path, Model]) -> None:
+        self._files = {path: layout(model) for path, model in files.items()}
+        self._tensors = {name: tensor for model in files.values() for name, tensor in model.tensors.items()}
+        self._places = {name: (path, at) for path, file in self._files.items() for name, at in file.offsets.items()}
+        self.paths, self.size = list(files), sum(file.size for file in self._files.values())
+
+    def create(self) -> None:
+        """The headers, and room for the tensors."""
+        check_space(self.paths[0].parent, self.size)
+        for path, (header, _, size) in self._files.items():
+            path.unlink(missing_ok=True)
+            with path.open("xb") as file:
+                file.write(header)
+                file.truncate(size)
 
     def put(self, name: str, first_row: int, data: Bytes) -> None:
-        """Store rows of a tensor. Whoever puts some of a tensor's rows must put them all."""
-        tensor = self.model.tensors[name]
-        with self._lock:
-            self._given.add(name)
-            self._file.seek(self._offsets[name] + first_row * row_bytes(tensor.type, tensor.columns))
-            self._file.write(np.ascontiguousarray(data).data)
+        """Store rows of a tensor, from any thread."""
+        tensor, (path, offset) = self._tensors[name], self._places[name]
+        with path.open("r+b") as file:
+            file.seek(offset + first_row * row_bytes(tensor.type, tensor.columns))
+            file.write(np.ascontiguousarray(data).data)
 
-    def finish(self, label: str) -> None:
-        rest = {name: tensor for name, tensor in self.model.tensors.items() if name not in self._given}
+    def fill(self, label: str, skip: Container[str] = ()) -> None:
+        """Read the tensors from the model, and store them."""
+        rest = {name: tensor for name, tensor in self._tensors.items() if name not in skip}
         with progress(label, sum(tensor.size for tensor in rest.values())) as advance:
 
             def copy(task: tuple[str, slice]) -> None:
@@ -91,20 +95,12 @@ class Writer:
 
             parallel_map(copy, [(name, rows) for name, tensor in rest.items() for rows in tensor.row_slices()])
 
-
-@contextmanager
-def writing(model: Model, path: Path, label: str = "write") -> Iterator[Writer]:
-    """Write `model` to `path`, which callers stage. The block may supply some of the tensors."""
-    header, offsets, size = _layout(model)
-    check_space(path.parent, size)
-    with path.open("wb") as file:
-        file.write(header)
-        file.truncate(size)
-        writer = Writer(model, file, offsets)
-        yield writer
-        writer.finish(label)
+    def write(self, label: str = "write") -> list[Path]:
+        self.create()
+        self.fill(label)
+        return self.paths
 
 
-def write_gguf(model: Model, path: Path, label: str = "write") -> None:
-    with writing(model, path, label):
-        pass
+def write_gguf(model: Model, path: Path) -> None:
+    """To a name that the caller has staged."""
+    Writer({path: model}).write()

@@ -1,5 +1,6 @@
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -7,43 +8,102 @@ import numpy as np
 from ggufsmith.core.errors import InputError
 from ggufsmith.core.files import StrPath
 from ggufsmith.core.model import Ints, Model
-from ggufsmith.core.threads import use_threads
 from ggufsmith.core.vocabulary import KEY
+from ggufsmith.core.writer import file_size
+from ggufsmith.defaults import HELLASWAG_TASKS
+from ggufsmith.display import size_text, table
 from ggufsmith.runtime.architecture import architecture_of
+from ggufsmith.runtime.hellaswag import HellaSwag, read_tasks, score_tasks
 from ggufsmith.runtime.metrics import Evaluation, measure
 from ggufsmith.runtime.pooling import Agreement, agreements
 from ggufsmith.source import EVALUATION_TEXT, chunks_for, open_source, weights_of
+from ggufsmith.stages.machine import use_machine
+from ggufsmith.stages.output import bits_per_weight, listed
 
 _PASSAGE = 64
 
 
+@dataclass(frozen=True)
+class Ranked:
+    model: str
+    bytes: int
+    bits_per_weight: float
+    result: Evaluation | Agreement | HellaSwag
+
+
+@dataclass(frozen=True)
+class Ranking:
+    files: list[Ranked]  # best first
+
+    def __str__(self) -> str:
+        rows = [
+            {
+                "Model": f.model,
+                "Size": size_text(f.bytes),
+                "Bits per weight": f"{f.bits_per_weight:.2f}",
+                **f.result.cells(),
+            }
+            for f in self.files
+        ]
+        return table(list(rows[0]), [list(row.values()) for row in rows])
+
+
 def evaluate(
-    model: StrPath,
+    model: StrPath | Sequence[StrPath],
     text_file: StrPath | None = None,
     *,
     base: StrPath | None = None,
     chunks: int | None = None,
     context: int | None = None,
+    hellaswag: StrPath | None = None,
+    hellaswag_tasks: int = HELLASWAG_TASKS,
     adapter_base: StrPath | None = None,
+    device: str = "cpu",
     threads: int | None = None,
-) -> Evaluation | Agreement:
+) -> Evaluation | Agreement | HellaSwag | Ranking:
     """Measure perplexity and, given a `base` model, divergence from it. The base tokenizes the text.
 
-    An encoder has no perplexity, and is only compared with its base.
+    An encoder has no perplexity, and is only compared with its base. `hellaswag` scores those tasks
+    in place of a text. Several models give a ranking.
     """
-    with use_threads(threads):
-        judged = weights_of(open_source(model, adapter_base))
-        reference = judged if base is None else weights_of(open_source(base))
-        ids = evaluation_chunks(reference, Path(text_file or EVALUATION_TEXT), context, chunks)
-        theirs, ours = reference.get(KEY + "tokens", list), judged.get(KEY + "tokens", list)
+    names, text = listed(model), Path(text_file or EVALUATION_TEXT)
+    if not names:
+        raise InputError("give a model to evaluate")
+    if hellaswag and (base or text_file):
+        raise InputError("HellaSwag takes the place of a text and a base")
+    results: Sequence[Evaluation | Agreement | HellaSwag]
+    with use_machine(threads, device):
+        tasks = read_tasks(Path(hellaswag), hellaswag_tasks) if hellaswag else None
+        judged = [weights_of(open_source(name, adapter_base)) for name in names]
+        if tasks:
+            results = [score_tasks(one, tasks) for one in judged]
+        elif base is None:
+            results = [_alone(one, evaluation_chunks(one, text, context, chunks)) for one in judged]
+        else:
+            reference = weights_of(open_source(base))
+            results = _against(reference, judged, evaluation_chunks(reference, text, context, chunks))
+    for one, result in zip(judged, results, strict=True):
+        if math.isnan(result.loss):
+            raise InputError(f"{one.source}: the activations overflow, here or in the base, and the results are NaN")
+    if len(names) == 1:
+        return results[0]
+    ranked = [Ranked(m.source, file_size(m), bits_per_weight(m), r) for m, r in zip(judged, results, strict=True)]
+    return Ranking(sorted(ranked, key=lambda entry: entry.result.loss))
+
+
+def _alone(model: Model, ids: Ints) -> Evaluation:
+    if (own := compare(model, [], ids)[0]) is None:
+        raise InputError(f"{model.source}: an encoder has no perplexity; give a base model to compare it with")
+    return own
+
+
+def _against(base: Model, models: list[Model], ids: Ints) -> Sequence[Evaluation | Agreement]:
+    theirs = base.get(KEY + "tokens", list)
+    for model in models:
+        ours = model.get(KEY + "tokens", list)
         if len(ours) != len(theirs) or any(ours[i] != theirs[i] for i in np.unique(ids)):
-            raise InputError(f"{model}: its vocabulary is not that of the base model {base}")
-        own, others = compare(reference, [] if base is None else [judged], ids)
-    if (result := others[0] if others else own) is None:
-        raise InputError(f"{model}: an encoder has no perplexity; give a base model to compare it with")
-    if math.isnan(result.cosine if isinstance(result, Agreement) else result.perplexity + (result.kld or 0)):
-        raise InputError(f"{model}: the activations overflow, here or in the base, and the results are NaN")
-    return result
+            raise InputError(f"{model.source}: its vocabulary is not that of the base model {base.source}")
+    return compare(base, models, ids)[1]
 
 
 def evaluation_chunks(model: Model, text: Path, context: int | None, count: int | None) -> Ints:

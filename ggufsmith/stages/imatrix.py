@@ -1,23 +1,16 @@
-from dataclasses import dataclass
+from collections.abc import Sequence
+from functools import reduce
 from pathlib import Path
 
-from ggufsmith.core.files import StrPath, check_output
-from ggufsmith.core.threads import use_threads
-from ggufsmith.display import printable
-from ggufsmith.runtime.importance import collect_imatrix
+from ggufsmith.core.files import StrPath
+from ggufsmith.core.staging import workspace
+from ggufsmith.quant.imatrix import Imatrix
+from ggufsmith.quant.imatrix_files import read_imatrix
 from ggufsmith.source import CALIBRATION_TEXT, chunks_for, open_source, weights_of
-from ggufsmith.stages.output import save
-
-
-@dataclass(frozen=True)
-class ImatrixFile:
-    path: Path
-    entries: int
-    chunks: int
-    tokens: int
-
-    def __str__(self) -> str:
-        return f"{printable(str(self.path))}: {self.entries} tensors, from {self.chunks} chunks ({self.tokens} tokens)"
+from ggufsmith.stages.job import job_fingerprint
+from ggufsmith.stages.machine import use_machine
+from ggufsmith.stages.output import ImatrixFile, ImatrixOutput, listed
+from ggufsmith.stages.saved import Saved
 
 
 def imatrix(
@@ -27,18 +20,23 @@ def imatrix(
     *,
     chunks: int | None = None,
     context: int | None = None,
+    parse_special: bool = False,
+    in_files: StrPath | Sequence[StrPath] = (),
+    output_format: str | None = None,
     adapter_base: StrPath | None = None,
+    device: str = "cpu",
     threads: int | None = None,
 ) -> ImatrixFile:
-    """Write an importance matrix in llama.cpp's GGUF form, from the bundled text by default."""
-    with use_threads(threads):
-        source, path, text = (
-            weights_of(open_source(model, adapter_base)),
-            Path(output),
-            Path(text_file or CALIBRATION_TEXT),
-        )
-        check_output(path, [*source.files, text])
-        ids = chunks_for(source, text, context, chunks)
-        collected = collect_imatrix(source, ids, text.name)
-        save(collected.to_model(), path, "write")
-    return ImatrixFile(path, len(collected.entries), len(ids), ids.size)
+    """Write an importance matrix, from the bundled text by default, added to any `in_files`.
+
+    Progress is saved as it goes, and the same call after an interruption goes on from there.
+    """
+    with use_machine(threads, device):
+        source, text = weights_of(open_source(model, adapter_base)), Path(text_file or CALIBRATION_TEXT)
+        others = list(map(Path, listed(in_files)))
+        target = ImatrixOutput.of(output, output_format, [*source.files, text, *others])
+        earlier = [read_imatrix(path).fitted_to(source) for path in others]
+        ids = chunks_for(source, text, context, chunks, parse_special)
+        with workspace(target.path, job_fingerprint(source, ids, device)) as folder:
+            collected = Saved(folder).imatrix(source, ids, text.name)
+            return target.write(reduce(Imatrix.merged, earlier, collected), folder / ".draft")

@@ -1,19 +1,27 @@
 """Quantizes one model into one or more files, which share all the work that they can."""
 
+import hashlib
+import logging
 from collections.abc import Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+from ggufsmith import __version__
 from ggufsmith.core.errors import InputError
-from ggufsmith.core.model import Ints, Model, Type, Value
-from ggufsmith.core.writer import check_space, file_size, write_gguf, writing
+from ggufsmith.core.files import fingerprint, stamp_of
+from ggufsmith.core.model import Floats, Ints, Model, Value
+from ggufsmith.core.shards import ShardLimit, read_model, sharded
+from ggufsmith.core.staging import check_space
+from ggufsmith.core.writer import Writer, file_size
 from ggufsmith.defaults import EFFORTS
-from ggufsmith.quant.imatrix import Imatrix, provenance_keys
-from ggufsmith.quant.presets import is_quantizable
+from ggufsmith.quant.imatrix import Entry, Imatrix, provenance_keys
+from ggufsmith.quant.roles import is_quantizable
 from ggufsmith.quant.tensors import with_types
 from ggufsmith.stages.planning import Design, Request, design
+from ggufsmith.stages.saved import Losses, Saved
+
+log = logging.getLogger(__name__)
 
 _EFFORT_KEY = "ggufsmith.effort"  # only files that calibration guided have it
 
@@ -24,33 +32,58 @@ def find_effort(name: str) -> str:
     return name.lower()
 
 
+def job_fingerprint(model: Model, chunks: Ints, *settings: object) -> str:
+    """Saved progress is used only by the same job on the same files."""
+    files = sorted((str(path.resolve()), stamp_of(path)) for path in model.files)
+    return fingerprint(__version__, files, chunks.shape, hashlib.sha256(chunks.tobytes()).hexdigest(), settings)
+
+
 @dataclass(frozen=True)
 class Job:
     """The runtime and SciPy load only when a job needs them, since `fast` often takes less time than they do."""
 
     model: Model
     effort: str
+    saved: Saved
     chunks: Ints | None = None  # of calibration text
     dataset: str = ""  # its name
     imatrix: Imatrix | None = None  # guides `fast` in place of the text
 
     def design(self, request: Request) -> Design:
-        guided = request.preset is None or request.preset.uses_calibration or request.has_limit or bool(request.fixed)
-        keys = self._provenance() if guided else {}
-        allocates = request.has_limit or (self.effort == "best" and guided and not request.fixed)
-        return design(self.model, request, keys, (lambda: self._losses) if allocates else None)
+        keys = self._provenance() if request.is_guided else {}
+        reallocates = self.effort == "best" and request.is_guided and not (request.fixed or request.pure)
+        return design(self.model, request, keys, (lambda: self._losses) if request.has_limit or reallocates else None)
 
-    def write(self, files: Mapping[Path, Design]) -> None:
-        """The files are in one folder, under names that the caller has staged."""
-        check_space(next(iter(files)).parent, sum(file_size(d.applied_to(self.model)) for d in files.values()))
-        guided = {path: d for path, d in files.items() if _EFFORT_KEY in d.keys}
-        tuned = guided if self.effort != "fast" else {}
+    def write(self, files: Mapping[str, Design], limit: ShardLimit) -> dict[str, list[Path]]:
+        """Writes drafts under these names in the workspace, and gives each one's shards."""
+        planned = {name: self._shards(name, file.applied_to(self.model), limit) for name, file in files.items()}
+        drafts = {name: list(shards) for name, shards in planned.items()}
+        missing = {name: file for name, file in files.items() if not self.saved.has_file(drafts[name])}
+        sizes = [file_size(shard) for name in missing for path, shard in planned[name].items() if not path.exists()]
+        check_space(self.saved.folder, sum(sizes))
+        tuned = {name: file for name, file in missing.items() if _EFFORT_KEY in file.keys and self.effort != "fast"}
         if tuned:
-            self._tune(tuned)
-        for path, file in files.items():
-            if path not in tuned:
-                imatrix = self._importance if path in guided else None
-                write_gguf(with_types(self.model, file.plan, file.keys, imatrix), path, file.preset.name)
+            self._tune(tuned, [path for name in tuned for path in drafts[name]], limit)
+            for name in tuned:
+                self.saved.keep_file(drafts[name])
+        for name, file in missing.items():
+            if name not in tuned:
+                imatrix = self.importance if _EFFORT_KEY in file.keys else None
+                model = with_types(self.model, file.plan, file.keys, imatrix)
+                Writer(self._shards(name, model, limit)).write(file.preset.name)
+                if len(files) > 1:
+                    self.saved.keep_file(drafts[name])
+        return drafts
+
+    @cached_property
+    def importance(self) -> Imatrix | None:
+        """Tuning collects it on the way."""
+        if self.imatrix or self.chunks is None:
+            return self.imatrix
+        return self.saved.imatrix(self.model, self.chunks, self.dataset)
+
+    def _shards(self, name: str, model: Model, limit: ShardLimit) -> dict[Path, Model]:
+        return sharded(model, self.saved.folder / name, limit)
 
     def _provenance(self) -> dict[str, Value]:
         if self.imatrix:
@@ -61,34 +94,41 @@ class Job:
         return {_EFFORT_KEY: self.effort, **provenance_keys("ggufsmith", [self.dataset], entries, len(self.chunks))}
 
     @cached_property
-    def _importance(self) -> Imatrix | None:
-        if self.imatrix or self.chunks is None:
-            return self.imatrix
-        from ggufsmith.runtime.importance import collect_imatrix
-
-        return collect_imatrix(self.model, self.chunks, self.dataset)
-
-    @cached_property
-    def _losses(self) -> dict[str, dict[Type, float]]:
-        from ggufsmith.tuning.blas import blas_on_one_thread
-        from ggufsmith.tuning.sensitivity import measure_losses
+    def _losses(self) -> Losses:
+        from ggufsmith.tuning.resources import tuning_resources
+        from ggufsmith.tuning.sensitivity import measure_losses, sample_of
 
         assert self.chunks is not None
-        with blas_on_one_thread():
-            return measure_losses(self.model, self.chunks)
+        sample = sample_of(self.chunks)
+        with tuning_resources(self.model, sample.size, 2, self.saved.folder):
+            return self.saved.losses(lambda: measure_losses(self.model, sample, self.saved.folder))
 
-    def _tune(self, files: Mapping[Path, Design]) -> None:
-        from ggufsmith.tuning.blas import blas_on_one_thread
+    def _tune(self, files: Mapping[str, Design], drafts: list[Path], limit: ShardLimit) -> None:
         from ggufsmith.tuning.embedding import NAME, Embedding
-        from ggufsmith.tuning.lockstep import Target, tune_layers
+        from ggufsmith.tuning.lockstep import Progress, Target, is_tuned, tune_layers
+        from ggufsmith.tuning.resources import tuning_resources
 
         assert self.chunks is not None
-        fineness = 2 if self.effort == "best" else 1
-        with blas_on_one_thread(), ExitStack() as open_files:
-            embedding, targets = Embedding(self.model, self.chunks, fineness), []
-            starts = {type: embedding.as_type(type) for type in {file.plan[NAME] for file in files.values()}}
-            for path, file in files.items():
-                start = starts[file.plan[NAME]]
-                writer = open_files.enter_context(writing(file.applied_to(start), path, file.preset.name))
-                targets.append(Target(start, file.plan, writer.put))
-            tune_layers(self.model, targets, self.chunks, fineness)
+        fineness, empty = 2 if self.effort == "best" else 1, Imatrix({}, [self.dataset], *self.chunks.shape)
+
+        def keep(done: int, streams: list[Floats], entries: dict[str, Entry]) -> None:
+            self.saved.keep_layers(drafts, done, streams, replace(empty, entries=entries))
+
+        with tuning_resources(self.model, self.chunks.size, 1 + len(files), self.saved.folder):
+            if (earlier := self.saved.layers(drafts)) is None:
+                embedding = Embedding(self.model, self.chunks, fineness)
+                later = {name for name, tensor in self.model.tensors.items() if is_tuned(name, tensor)}
+                for type in {file.plan[NAME] for file in files.values()}:
+                    start = embedding.as_type(type)
+                    for name, file in files.items():
+                        if file.plan[NAME] == type:
+                            (writer := Writer(self._shards(name, file.applied_to(start), limit))).create()
+                            writer.fill(file.preset.name, skip=later)
+                    del start
+            else:
+                log.warning("going on from layer %d of an interrupted run", earlier[0])
+            writers = [Writer(self._shards(name, file.applied_to(self.model), limit)) for name, file in files.items()]
+            targets = [Target(read_model(writer.paths[0]), writer.put) for writer in writers]
+            resumed = Progress(*earlier) if earlier else None
+            entries = tune_layers(self.model, targets, self.chunks, fineness, resumed, keep)
+        self.saved.keep_imatrix(replace(empty, entries=entries))

@@ -1,20 +1,18 @@
 """From what a user asks for to the type of every tensor."""
 
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from decimal import Decimal
 
 from ggufsmith.core.errors import InputError
 from ggufsmith.core.gguf_format import alignment_of, padded
 from ggufsmith.core.model import Model, Type, Value
 from ggufsmith.core.writer import file_size
 from ggufsmith.quant.allocation import Option, allocate
-from ggufsmith.quant.presets import PRESETS, Plan, Preset, candidate_types, is_quantizable, plan_types
+from ggufsmith.quant.presets import PRESETS, Plan, Preset, plan_types
+from ggufsmith.quant.roles import FOR_TRAINED_WEIGHTS, candidate_types, is_quantizable
 from ggufsmith.quant.tensors import with_types
 
 REALLOCATED = "ggufsmith.reallocated"
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
 
 
 @dataclass(frozen=True)
@@ -25,6 +23,13 @@ class Request:
     size: int | None = None  # of the whole file
     bpw: float | None = None  # of the tensors
     fixed: Plan = field(default_factory=dict)
+    pure: bool = False  # the preset's base type for every tensor
+    overrides: dict[str, Value] = field(default_factory=dict)
+
+    @property
+    def is_guided(self) -> bool:
+        """Whether calibration could change its bytes."""
+        return self.preset is None or self.preset.uses_calibration or self.has_limit or bool(self.fixed)
 
     @property
     def has_limit(self) -> bool:
@@ -41,13 +46,6 @@ class Design:
         return with_types(model, self.plan, self.keys)
 
 
-def parse_size(size: int | str) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d*)?|\.\d+) *([kmgt]i?)?b?", str(size).strip().lower())
-    if not match:
-        raise InputError(f"cannot read the size {size!r}: write it like 4.2GB, 700MiB or 123456")
-    return int(Decimal(match[1]) * _UNITS[match[2] or ""])
-
-
 def design(
     model: Model,
     request: Request,
@@ -59,20 +57,22 @@ def design(
     With `losses`, the types are allocated: within the request's limit, or else within its preset's size.
     """
     preset = request.preset or PRESETS["Q8_0"]
-    plan = plan_types(model, preset, imatrix=bool(keys))
-    if losses is None and request.preset and plan | request.fixed == plan:
-        return Design(preset, plan, preset.keys | keys)
+    plan = plan_types(model, preset, bool(keys), request.pure, request.fixed) | request.fixed
+    unchanged = not (request.pure or request.fixed) or plan == plan_types(model, preset, bool(keys))
+    if losses is None and request.preset and unchanged:
+        return Design(preset, plan, preset.keys | keys | request.overrides)
 
-    marked, plan = Design(preset, plan, preset.keys | keys | {REALLOCATED: True}), plan | request.fixed
+    marked = Design(preset, plan, preset.keys | keys | {REALLOCATED: True} | request.overrides)
     free = [name for name, t in model.tensors.items() if is_quantizable(name, t) and name not in request.fixed]
     if losses is not None:
-        plan |= _allocated(model, request, replace(marked, plan=plan), free, losses)
+        plan |= _allocated(model, request, marked, free, losses)
     elif free and not request.preset:
         raise InputError(f"the recipe gives no type to {free[0]}: add a preset for the tensors that it leaves out")
     if request.has_limit or not request.preset:
         size = _tensor_bytes(model, plan)
-        preset = min(PRESETS.values(), key=lambda p: abs(_tensor_bytes(model, plan_types(model, p, True)) - size))
-    return Design(preset, plan, marked.keys | preset.keys)
+        ordinary = [p for p in PRESETS.values() if (p.stacks or p.base) not in FOR_TRAINED_WEIGHTS]
+        preset = min(ordinary, key=lambda p: abs(_tensor_bytes(model, plan_types(model, p, True)) - size))
+    return Design(preset, plan, marked.keys | preset.keys | request.overrides)
 
 
 def _tensor_bytes(model: Model, plan: Plan) -> int:

@@ -1,19 +1,26 @@
 import logging
 import math
+import tempfile
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 from ggufsmith.core.errors import InputError
-from ggufsmith.core.files import StrPath, check_output, staged
-from ggufsmith.core.reader import read_gguf
-from ggufsmith.core.threads import use_threads
-from ggufsmith.quant.imatrix import Imatrix
-from ggufsmith.quant.presets import find_preset
-from ggufsmith.quant.recipe import apply_rules, read_recipe, recipe_text
+from ggufsmith.core.files import StrPath
+from ggufsmith.core.model import Model
+from ggufsmith.core.staging import check_output, publish, staged, workspace
+from ggufsmith.quant.imatrix_files import read_imatrix
+from ggufsmith.quant.presets import Plan, find_preset, plan_types
+from ggufsmith.quant.recipe import apply_rules, find_type, parse_rule, read_recipe, recipe_text
+from ggufsmith.quant.roles import NEED_CALIBRATION, fitting_type, output_name, role_of
 from ggufsmith.source import CALIBRATION_TEXT, chunks_for, open_source, weights_of
-from ggufsmith.stages.job import Job, find_effort
-from ggufsmith.stages.output import ModelFile, TensorInfo, tensor_infos, tensor_table
-from ggufsmith.stages.planning import REALLOCATED, Request, parse_size
+from ggufsmith.stages.job import Job, find_effort, job_fingerprint
+from ggufsmith.stages.machine import use_machine
+from ggufsmith.stages.output import ModelFile, Output, TensorInfo, listed, parse_size, tensor_infos, tensor_table
+from ggufsmith.stages.overrides import parse_overrides, with_metadata
+from ggufsmith.stages.planning import REALLOCATED, Request
+from ggufsmith.stages.saved import Saved
 
 log = logging.getLogger(__name__)
 
@@ -39,18 +46,28 @@ def quantize(
     text_file: StrPath | None = None,
     chunks: int | None = None,
     context: int | None = None,
+    parse_special: bool = False,
     size: int | str | None = None,
     bpw: float | None = None,
     recipe: StrPath | None = None,
     save_recipe: StrPath | None = None,
+    tensor_type: str | Sequence[str] = (),
+    output_tensor_type: str | None = None,
+    token_embedding_type: str | None = None,
+    leave_output_tensor: bool = False,
+    pure: bool = False,
+    allow_requantize: bool = False,
+    override_kv: str | Sequence[str] = (),
+    split_max_size: int | str | None = None,
     dry_run: bool = False,
     adapter_base: StrPath | None = None,
+    device: str = "cpu",
     threads: int | None = None,
 ) -> QuantizedFile:
     """Write one quantized file. Its types come from `preset`, from `recipe`, or from a `size` or `bpw` limit.
 
     The effort is `fast`, or `best` under a limit with no imatrix. `fast` is guided by `imatrix`, or by
-    calibration if a text or chunk count is given. The other efforts always calibrate.
+    calibration if a text or chunk count is given or its types need it. The other efforts always calibrate.
     """
     limited, named_text = size is not None or bpw is not None, text_file is not None or chunks is not None
     effort = find_effort(effort or ("best" if limited and imatrix is None else "fast"))
@@ -58,6 +75,8 @@ def quantize(
         (preset is None and recipe is None and not limited, "give a preset, a recipe, or a size or bpw limit"),
         (size is not None and bpw is not None, "give either a size or a bpw limit, not both"),
         (bpw is not None and not (math.isfinite(bpw) and bpw > 0), f"bpw must be a positive number, not {bpw}"),
+        (pure and (preset is None or limited), "a pure file needs a preset, and takes no size or bpw limit"),
+        (leave_output_tensor and bool(output_tensor_type), "either leave the output tensor or give it a type"),
         (output is None and not dry_run, "give an output file, or ask for a dry run"),
     ):
         if wrong:
@@ -67,32 +86,70 @@ def quantize(
     elif imatrix is not None and named_text and not limited:
         log.warning("the calibration text is not used, since an imatrix was given")
     chosen, limit = None if preset is None else find_preset(preset), None if size is None else parse_size(size)
-    path, text = None if dry_run or output is None else Path(output), Path(text_file or CALIBRATION_TEXT)
+    target = None if dry_run or output is None else Output.of(output, split_max_size)
+    text = Path(text_file or CALIBRATION_TEXT)
+    rules = [parse_rule(rule, f"--tensor-type {rule}") for rule in listed(tensor_type)]
+    rules += read_recipe(Path(recipe)) if recipe else []
 
-    with use_threads(threads):
-        source = weights_of(open_source(model, adapter_base), full_precision=True)
+    with use_machine(threads, device), ExitStack() as cleanup:
+        source = weights_of(open_source(model, adapter_base), full_precision=not allow_requantize)
         inputs = [*source.files, text, *(Path(file) for file in (imatrix, recipe) if file)]
-        outputs = [Path(file) for file in (path, save_recipe) if file]
-        if len({file.resolve() for file in outputs}) < len(outputs):
-            raise InputError(f"{path}: the recipe would overwrite the output")
-        for file in outputs:
-            check_output(file, inputs)
-        importance = None if imatrix is None else Imatrix.from_model(read_gguf(Path(imatrix)))
-        if importance:
-            importance.check_against(source)
-        fixed = apply_rules(source, read_recipe(Path(recipe))) if recipe else {}
-        ids = chunks_for(source, text, context, chunks) if named_text or limited or effort != "fast" else None
+        if target and save_recipe and target.path.resolve() == Path(save_recipe).resolve():
+            raise InputError(f"{target.path}: the recipe would overwrite the output")
+        for path in filter(None, (output if target else None, save_recipe)):
+            check_output(Path(path), inputs)
+        if overrides := parse_overrides(listed(override_kv), source.metadata):
+            source = with_metadata(source, {**source.metadata, **overrides})
+        importance = None if imatrix is None else read_imatrix(Path(imatrix)).fitted_to(source)
+        ends = _end_types(source, token_embedding_type, output_tensor_type, leave_output_tensor)
+        request = Request(chosen, limit, bpw, apply_rules(source, rules) | ends, pure, overrides)
 
-        job = Job(source, effort, ids, text.name, importance if effort == "fast" else None)
-        design = job.design(Request(chosen, limit, bpw, fixed))
-        if path:
-            with staged(path) as scratch:
-                job.write({scratch: design})
+        ids, job_key = None, ""
+        if limited or effort != "fast" or (not importance and (named_text or _needs_calibration(source, request))):
+            ids = chunks_for(source, text, context, chunks, parse_special)
+            settings = [effort, chosen and chosen.name, limit, bpw, request.fixed, pure, override_kv, text.name]
+            job_key = job_fingerprint(source, ids, settings, target, device)
+        if target:
+            folder = cleanup.enter_context(workspace(target.path, job_key))
+        else:
+            folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        job = Job(source, effort, Saved(folder), ids, text.name, importance if effort == "fast" else None)
+        design, files = job.design(request), list[Path]()
         quantized = design.applied_to(source)
+        if target:
+            target.check(quantized, inputs)
+            (drafts,) = job.write({target.path.name: design}, target.limit).values()
+            files = publish(drafts, target.path.parent)
         if save_recipe:
-            with staged(Path(save_recipe)) as scratch:
-                scratch.write_text(recipe_text(quantized), "utf-8")
-    summary = ModelFile.describe(quantized, path, design.preset.name)
+            with staged(Path(save_recipe)) as draft:
+                draft.write_text(recipe_text(quantized), "utf-8")
+    summary = vars(ModelFile.describe(quantized, files))
     return QuantizedFile(
-        **vars(summary), effort=effort, reallocated=REALLOCATED in design.keys, tensors=tensor_infos(quantized)
+        **summary, effort=effort, reallocated=REALLOCATED in design.keys, tensors=tensor_infos(quantized)
     )
+
+
+def _end_types(model: Model, embedding: str | None, output: str | None, leave_output: bool) -> Plan:
+    """A tied embedding is also the output tensor. Given both types, it takes the embedding's, as in llama-quantize."""
+    plan, head = Plan(), output_name(model)
+    if output and head in model.tensors:
+        plan[head] = fitting_type(model.tensors[head], find_type(output, "--output-tensor-type"))
+    if leave_output and "output.weight" in model.tensors:
+        plan[head] = model.tensors[head].type
+    if embedding:
+        type = find_type(embedding, "--token-embedding-type")
+        plan |= {name: fitting_type(t, type) for name, t in model.tensors.items() if role_of(name) == "embedding"}
+    return plan
+
+
+def _needs_calibration(model: Model, request: Request) -> bool:
+    plan = (plan_types(model, request.preset, True, request.pure) if request.preset else {}) | request.fixed
+    if not (types := NEED_CALIBRATION & {type for name, type in plan.items() if type != model.tensors[name].type}):
+        return False
+    from ggufsmith.runtime.architecture import ARCHITECTURES
+
+    if model.architecture not in ARCHITECTURES:
+        cause = f"{min(types).name} needs an imatrix, and ggufsmith cannot run {model.architecture} to collect one"
+        raise InputError(f"{model.source}: {cause}; give one from llama-imatrix")
+    log.warning("%s needs an imatrix, so one is collected from the bundled text", min(types).name)
+    return True

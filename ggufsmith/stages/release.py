@@ -1,30 +1,34 @@
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
-from importlib.metadata import version
+import logging
+from collections.abc import Sequence
 from pathlib import Path
 
-from ggufsmith.checks.check import Check
-from ggufsmith.checks.quality import check_quality
+from ggufsmith import __version__
 from ggufsmith.checks.verifier import Verifier
-from ggufsmith.core.cpu import instruction_set
-from ggufsmith.core.errors import InputError
-from ggufsmith.core.files import StrPath, check_output, scratch_beside, staged
-from ggufsmith.core.model import Ints, Model
-from ggufsmith.core.progress import progress
-from ggufsmith.core.reader import read_gguf
-from ggufsmith.core.threads import use_threads
-from ggufsmith.defaults import RELEASE_PRESETS
-from ggufsmith.display import to_json
-from ggufsmith.quant.presets import find_preset
-from ggufsmith.quant.tensors import with_types
-from ggufsmith.source import CALIBRATION_TEXT, EVALUATION_TEXT, chunks_for, open_source, weights_of
-from ggufsmith.stages.convert import lossless
-from ggufsmith.stages.evaluate import compare, evaluation_chunks
+from ggufsmith.core.cpu import build_name
+from ggufsmith.core.files import StrPath, fingerprint, sha256_of
+from ggufsmith.core.shards import SHARD_ENDING, ShardLimit
+from ggufsmith.core.staging import check_output, publish, workspace
+from ggufsmith.core.threads import parallel_map
+from ggufsmith.defaults import HUB_FILE_LIMIT, RELEASE_PRESETS
+from ggufsmith.publishing.card import licence_of
+from ggufsmith.publishing.folder import check_folder, checksums_of, earlier_report, is_intact, write_documents
+from ggufsmith.publishing.report import REPORT_VERSION, FileReport, Report, TextUsed
+from ggufsmith.publishing.upload import check_repo, upload_release
+from ggufsmith.quant.imatrix_files import write_imatrix
+from ggufsmith.quant.presets import Preset, find_presets
+from ggufsmith.runtime.architecture import read_hyperparameters
+from ggufsmith.runtime.isa import kernels
+from ggufsmith.source import CALIBRATION_TEXT, EVALUATION_TEXT, Source, chunks_for, open_source, weights_of
+from ggufsmith.stages.estimate import estimate_release
+from ggufsmith.stages.evaluate import evaluation_chunks
 from ggufsmith.stages.job import Job, find_effort
+from ggufsmith.stages.machine import use_machine
+from ggufsmith.stages.output import Output
 from ggufsmith.stages.planning import Request
-from ggufsmith.stages.report import MARK, REPORT_VERSION, FileReport, Report, TextUsed, model_card
+from ggufsmith.stages.saved import Saved
+from ggufsmith.stages.validation import validate
 
-_OWN_MARKS = {"README.md": MARK, "report.json": '"ggufsmith_version"'}
+log = logging.getLogger(__name__)
 
 
 def release(
@@ -38,88 +42,118 @@ def release(
     eval_file: StrPath | None = None,
     eval_chunks: int | None = None,
     context: int | None = None,
+    parse_special: bool = False,
+    split_max_size: int | str = HUB_FILE_LIMIT,
+    upload: str | None = None,
+    public: bool = False,
     adapter_base: StrPath | None = None,
+    device: str = "cpu",
     threads: int | None = None,
 ) -> Report:
-    """Write `output/NAME-PRESET.gguf` for each preset that passes validation, `report.json` and `README.md`.
+    """Write `output/NAME-PRESET.gguf` for each preset that passes validation, and what is published with them.
 
-    A file that fails is left as `NAME-PRESET.gguf.failed`.
+    A file that fails is left as `NAME-PRESET.gguf.failed`. The same call again makes only what is missing
+    or stale, and after an interruption goes on from the last finished layer or file.
     """
-    chosen = {p.name: p for p in map(find_preset, presets.split(",") if isinstance(presets, str) else presets)}
-    if not chosen:
-        raise InputError("a release needs at least one preset")
-    effort, calibrates = find_effort(effort), any(preset.uses_calibration for preset in chosen.values())
+    chosen, effort, limit = find_presets(presets), find_effort(effort), Output.of("", split_max_size).limit
     text, eval_text = Path(text_file or CALIBRATION_TEXT), Path(eval_file or EVALUATION_TEXT)
+    if upload:
+        check_repo(upload)
 
-    with use_threads(threads), ExitStack() as cleanup:
+    with use_machine(threads, device):
         source = open_source(model, adapter_base)
-        base = weights_of(source, full_precision=True)
-        folder = Path(output or f"{source.name}-GGUF")
-        paths = {name: folder / f"{source.name}-{name}.gguf" for name in chosen}
-        _check_folder(folder, list(paths.values()), [*base.files, text, eval_text])
-        ids, eval_ids = (
-            chunks_for(base, text, context, chunks),
-            evaluation_chunks(base, eval_text, context, eval_chunks),
-        )
-        drafts = {name: cleanup.enter_context(scratch_beside(path)) for name, path in paths.items()}
+        base, folder = weights_of(source, full_precision=True), Path(output or f"{source.name}-GGUF")
+        inputs, imatrix_name = [*base.files, text, eval_text], f"{source.name}.imatrix"
+        check_folder(folder, [imatrix_name, *(_file_name(source, preset) for preset in chosen)], inputs)
+        ids = chunks_for(base, text, context, chunks, parse_special)
+        eval_ids = evaluation_chunks(base, eval_text, context, eval_chunks)
+        location, hp = source.conversion.location if source.conversion else None, read_hyperparameters(base)
+        calibrates = any(preset.uses_calibration for preset in chosen)
+        origin = (source.name, location and location.hub_id, location and location.revision)
+        texts, digest = (TextUsed.describe(text, ids), TextUsed.describe(eval_text, eval_ids)), _digest(source)
+        settings = {"parse_special": parse_special, "split_max_size": limit.bytes, "device": device.lower()}
+        job_key = fingerprint(__version__, origin, digest, effort, texts, settings)
 
-        job, verifier = Job(base, effort, ids, text.name), Verifier(source)
-        job.write({drafts[name]: job.design(Request(preset)) for name, preset in chosen.items()})
-        own, *files = _validate(base, drafts, paths, verifier, eval_ids)
+        with workspace(folder / "release", job_key) as scratch:
+            earlier = earlier_report(folder)
+            same = earlier if earlier and earlier.job == job_key else None
+            names = [preset.name for preset in chosen]
+            files = {
+                f.preset: f for f in (same.files if same else ()) if f.preset in names and is_intact(folder, f.sha256)
+            }
+            job, verifier = Job(base, effort, Saved(scratch), ids, text.name), Verifier(source)
+            if missing := [preset for preset in chosen if preset.name not in files]:
+                log.info("this will take %s", estimate_release(base, missing, effort, ids.size, eval_ids.size))
+                drafts = _write(job, source, missing, limit)
+                own, *made = validate(base, drafts, verifier, eval_ids)
+            else:
+                assert same is not None
+                own, made, drafts, verifier.differences = same.source, [], {}, same.differences
+            imatrix = same.imatrix if same and calibrates and is_intact(folder, same.imatrix) else {}
+            if calibrates and not imatrix and job.importance:
+                write_imatrix(job.importance, scratch / imatrix_name)
+                imatrix = checksums_of(publish([scratch / imatrix_name], folder))
 
-        location = source.conversion.location if source.conversion else None
-        report = Report(
-            report_version=REPORT_VERSION,
-            ggufsmith_version=version("ggufsmith"),
-            name=source.name,
-            hub_id=location.hub_id if location else None,
-            revision=location.revision if location else None,
-            architecture=base.architecture,
-            parameters=base.parameters,
-            effort=effort,
-            instruction_set=instruction_set(),
-            calibration=TextUsed.describe(text, ids) if calibrates else None,
-            evaluation=TextUsed.describe(eval_text, eval_ids),
-            differences=verifier.differences,
-            source=own,
-            files=files,
-            passed=all(file.passed for file in files),
-        )
-        for file in files:
-            final = paths[file.preset]
-            (failed := final.with_name(final.name + ".failed")).unlink(missing_ok=True)
-            drafts[file.preset].replace(final if file.passed else failed)
-        for name, content in (("report.json", to_json(report) + "\n"), ("README.md", model_card(report, base))):
-            with staged(folder / name) as scratch:
-                scratch.write_text(content, "utf-8")
+            for file in made:
+                _place(file, drafts[file.preset], folder, earlier, inputs)
+            files |= {file.preset: file for file in made}
+            report = Report(
+                report_version=REPORT_VERSION,
+                ggufsmith_version=__version__,
+                name=source.name,
+                hub_id=location.hub_id if location else None,
+                revision=location.revision if location else None,
+                architecture=base.architecture,
+                parameters=base.parameters,
+                effort=effort,
+                instruction_set=build_name(kernels),
+                calibration=texts[0] if calibrates else None,
+                evaluation=texts[1],
+                differences=verifier.differences,
+                source=own,
+                files=[files[name] for name in names],
+                passed=all(file.passed for file in files.values()),
+                source_sha256=digest,
+                settings=settings,
+                job=job_key,
+                imatrix=imatrix,
+                licence=licence_of(base),
+                context_bytes=4 * hp.n_layer * hp.n_head_kv * hp.head_size * (hp.architecture.kind == "decoder"),
+            )
+            write_documents(report, folder, scratch)
+    if upload:
+        upload_release(report, folder, upload, public)
     return report
 
 
-def _check_folder(folder: Path, files: list[Path], inputs: list[Path]) -> None:
-    for path in [*files, *(folder / name for name in _OWN_MARKS)]:
-        check_output(path, inputs)
-    for name, mark in _OWN_MARKS.items():
-        if (folder / name).exists() and mark.encode() not in (folder / name).read_bytes():
-            raise InputError(f"{folder / name}: not from a release, and would be overwritten; choose another folder")
+def _file_name(source: Source, preset: Preset) -> str:
+    return f"{source.name}-{preset.name}.gguf"
 
 
-def _validate(
-    base: Model, drafts: Mapping[str, Path], paths: Mapping[str, Path], verifier: Verifier, chunks: Ints
-) -> list[FileReport]:
-    """The source's report, then each file's, judged as it is on disk."""
-    models, checks = {preset: read_gguf(draft) for preset, draft in drafts.items()}, dict[str, list[Check]]()
-    with progress("verify", len(models)) as advance:
-        for preset, model in models.items():
-            checks[preset] = verifier.check(model)
-            advance(1)
-    runnable = [preset for preset in models if all(check.status == "passed" for check in checks[preset][:2])]
-    own, scores = compare(base, [models[preset] for preset in runnable], chunks)
-    qualities = dict(zip(runnable, scores, strict=True))
-    for preset, quality in qualities.items():
-        checks[preset].append(check_quality(preset, quality))
+def _digest(source: Source) -> str | None:
+    """A hub revision already stands for its files, unless they are an adapter's."""
+    conversion = source.conversion
+    if conversion and conversion.location.revision and conversion.location == conversion.base:
+        return None
+    files = set(source.model.files)
+    return fingerprint(sorted(zip((path.name for path in files), parallel_map(sha256_of, files), strict=True)))
 
-    full, plan = lossless(base)
-    return [
-        FileReport.describe(full.name, with_types(base, plan, full.keys), None, [], own),
-        *(FileReport.describe(p, model, paths[p].name, checks[p], qualities.get(p)) for p, model in models.items()),
-    ]
+
+def _write(job: Job, source: Source, presets: list[Preset], limit: ShardLimit) -> dict[str, list[Path]]:
+    drafts = job.write({_file_name(source, preset): job.design(Request(preset)) for preset in presets}, limit)
+    return {preset.name: drafts[_file_name(source, preset)] for preset in presets}
+
+
+def _place(file: FileReport, drafts: list[Path], folder: Path, earlier: Report | None, inputs: list[Path]) -> None:
+    """A file that passed also takes the place of its preset's earlier shards, if they were cut otherwise."""
+    for draft in drafts:
+        check_output(folder / draft.name, inputs)
+        (failed := folder / f"{draft.name}.failed").unlink(missing_ok=True)
+        if not file.passed:
+            draft.replace(failed)
+    if file.passed:
+        publish(drafts, folder)
+        stem = SHARD_ENDING.sub("", drafts[0].stem)
+        for name in (earlier.checksums.keys() if earlier else set()) - file.sha256.keys():
+            if name.endswith(".gguf") and SHARD_ENDING.sub("", Path(name).stem) == stem:
+                (folder / name).unlink(missing_ok=True)

@@ -1,7 +1,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ggufsmith.core.errors import InputError, blame
+from ggufsmith.core.errors import InputError
 from ggufsmith.core.files import StrPath, read_text
 from ggufsmith.core.threads import use_threads
 from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
@@ -30,5 +30,5 @@ def tokenize(
         text = read_text(Path(text_file), newline="")
     elif text_file is not None or text is None:
         raise InputError("give either a text file or a text to tokenize")
-    with use_threads(threads), blame("the text", UnicodeError):
+    with use_threads(threads):
         return Tokens(Tokenizer(open_source(model, weights=False).model).encode(text, add_special, parse_special))

@@ -4,7 +4,7 @@ from pathlib import Path
 from ggufsmith.checks.check import Check
 from ggufsmith.checks.verifier import Verifier
 from ggufsmith.core.files import StrPath
-from ggufsmith.core.reader import read_gguf
+from ggufsmith.core.shards import read_model
 from ggufsmith.core.threads import use_threads
 from ggufsmith.display import printable, table
 from ggufsmith.source import open_source
@@ -28,7 +28,7 @@ def verify(
 ) -> Verification:
     """Would llama.cpp load this file and, given its `source`, is it the same model?"""
     with use_threads(threads):
-        model = read_gguf(Path(file))
+        model = read_model(Path(file))
         verifier = Verifier(None if source is None else open_source(source, adapter_base))
         checks = verifier.check(model)
     return Verification(all(check.status != "failed" for check in checks), checks, verifier.differences)

@@ -57,7 +57,7 @@ class Embedding:
     @cached_property
     def _states(self) -> Floats:
         network, chunks = network_for(self._model, self._chunks.shape[1]), spread_over(self._chunks, _STATE_TOKENS)
-        with progress("embedding", len(chunks) * network.hp.n_layer) as advance:
+        with progress("embedding", chunks.size * network.hp.n_layer) as advance:
             return final_states(network, chunks, advance, exact=False).reshape(chunks.size, -1)
 
     @cached_property

@@ -6,6 +6,7 @@ import numpy as np
 
 from ggufsmith.core.model import Floats, Tensor, Type
 from ggufsmith.core.threads import parallel_map, slices
+from ggufsmith.quant.algebra import algebra
 from ggufsmith.quant.codec import encode
 from ggufsmith.quant.correction import regress
 from ggufsmith.quant.feedback import round_with_feedback
@@ -38,6 +39,7 @@ def rounded(ordered: Floats, metric: Metric, type: Type, fineness: int) -> Tenso
 
 
 def _product(a: Floats, b: Floats) -> Floats:
-    out = np.empty((len(a), b.shape[1]), np.float32)
-    parallel_map(lambda rows: np.matmul(a[rows], b, out=out[rows]), slices(len(a), 256))
+    out, device = np.empty((len(a), b.shape[1]), np.float32), algebra()
+    held = device.put(b)
+    parallel_map(lambda rows: np.copyto(out[rows], device.get(device.put(a[rows]) @ held)), slices(len(a), 256))
     return out

@@ -3,17 +3,22 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from ggufsmith.core.errors import blame
+from ggufsmith.core.memory import map_within_memory
 from ggufsmith.core.model import Bytes, Floats, Ints, Model, Tensor
 from ggufsmith.core.progress import progress
 from ggufsmith.core.threads import parallel_map
-from ggufsmith.quant.presets import Plan
+from ggufsmith.quant.imatrix import Entry
+from ggufsmith.quant.roles import is_quantizable
 from ggufsmith.quant.tensors import floats_of
+from ggufsmith.runtime import ops
 from ggufsmith.runtime.forward import Matrices, batches_of, load_layer, network_for, products
-from ggufsmith.runtime.matrix import Matrix
+from ggufsmith.runtime.importance import Collector
+from ggufsmith.runtime.matrix import pack
 from ggufsmith.runtime.moments import Sample, moments_of, tempering
 from ggufsmith.runtime.network import Site, Steps
 from ggufsmith.tuning.fitting import fit
@@ -25,17 +30,30 @@ _LONGEST_ERROR = 4  # times the median token's
 class Target:
     """One quantized form in the making."""
 
-    start: Model  # the source, with the embedding that this form will have
-    plan: Plan
+    draft: Model  # with its final types, and all that is not tuned here in place
     put: Callable[[str, int, Bytes], None]  # takes a name, a first row and finished rows
+
+
+class Progress(NamedTuple):
+    layers: int  # that are finished
+    streams: list[Tensor]  # the residual streams after them: the source's, then each target's
+    entries: dict[str, Entry]  # their imatrix
+
+
+def is_tuned(name: str, tensor: Tensor) -> bool:
+    """Every layer's matrices, and the output matrix if it is not the embedding."""
+    return is_quantizable(name, tensor) and (name.startswith("blk.") or name == "output.weight")
 
 
 class _Stream:
     """The calibration text on its way through one model, halted at a site."""
 
-    def __init__(self, model: Model, chunks: Ints) -> None:
+    def __init__(self, model: Model, chunks: Ints, saved: Tensor | None) -> None:
         self.network = network_for(model, chunks.shape[1])
-        self.batches = batches_of(self.network, self.network.embed(chunks))
+        self.x = self.network.embed(chunks)
+        for rows in saved.row_slices() if saved else ():
+            self.x[rows] = saved.read(rows).view(np.float32)  # type: ignore[union-attr]
+        self.batches = batches_of(self.network, self.x)
         self.sites: list[Site] = []
         self.goals: dict[int, Floats] = {}  # by batch: the residual stream as the last branch left it
         self.matrices: Matrices = {}  # those that it last proceeded with
@@ -53,7 +71,8 @@ class _Stream:
             site = self.sites[batch]
             outputs = products(site, matrices)
             if leads and site.ends_branch:
-                self.goals[batch] = self.batches[batch][site.route.rows] + site.route.gains[:, None] * outputs[0]
+                self.goals[batch] = ops.take_rows(self.batches[batch], site.route.rows)
+                ops.add_rows(self.goals[batch], np.arange(len(outputs[0])), site.route.gains, outputs[0])
             try:
                 return self._steps[batch].send(outputs)
             except StopIteration:
@@ -62,9 +81,18 @@ class _Stream:
         self.sites = [site for site in parallel_map(step, range(len(self.sites))) if site]
 
 
-def tune_layers(model: Model, targets: Sequence[Target], chunks: Ints, fineness: int) -> None:
-    """Every layer's matrices, and the output matrix if it is not the embedding."""
-    source, streams = _Stream(model, chunks), [_Stream(target.start, chunks) for target in targets]
+def tune_layers(
+    model: Model,
+    targets: Sequence[Target],
+    chunks: Ints,
+    fineness: int,
+    earlier: Progress | None,
+    keep: Callable[[int, list[Floats], dict[str, Entry]], None],
+) -> dict[str, Entry]:
+    """Returns the source's imatrix. After each layer, `keep` is given what a later run needs to go on from there."""
+    first, saved, entries = earlier or (0, [], {})
+    models, collector = [model, *(target.draft for target in targets)], Collector(model, entries)
+    source, *streams = (_Stream(m, chunks, saved[index] if saved else None) for index, m in enumerate(models))
 
     def fit_site(wanted: list[Site], target: Target, stream: _Stream) -> dict[str, Tensor]:
         names, expert, to_outputs = wanted[0].names, wanted[0].route.expert, wanted[0].ends_branch
@@ -72,30 +100,42 @@ def tune_layers(model: Model, targets: Sequence[Target], chunks: Ints, fineness:
         samples = [_sample(source, site, stream, batch) for batch, site in enumerate(wanted)]
         with blame(f"{model.source}: {names[0]}", OverflowError):
             moments = moments_of(samples, weights[names[0]].shape[0 if to_outputs else 1])
-            fitted = fit(weights, target.plan, moments, to_outputs, fineness)
+            fitted = fit(
+                weights, {name: target.draft.tensors[name].type for name in names}, moments, to_outputs, fineness
+            )
         for name, tensor in fitted.items():
             target.put(name, expert * tensor.rows, tensor.read_all())
         return fitted
 
     def follow(wanted: list[Site], index: int) -> None:
         fitted, expert = fit_site(wanted, targets[index], streams[index]), wanted[0].route.expert
-        streams[index].proceed({(name, expert): Matrix.pack(tensor) for name, tensor in fitted.items()})
+        streams[index].proceed({(name, expert): pack(tensor) for name, tensor in fitted.items()})
 
-    with progress("tune", source.network.hp.n_layer) as advance:
-        for layer in range(source.network.hp.n_layer):
+    def observe(sites: list[Site]) -> None:
+        parallel_map(lambda batch: collector.observe(batch, sites[batch]), range(len(sites)))
+
+    with progress("tune", source.network.hp.n_layer - first) as advance:
+        for layer in range(first, source.network.hp.n_layer):
+            source.matrices = {}  # so that two layers are never held at once
             originals, choices = load_layer(model, layer, exact=False), [list[Ints]() for _ in source.batches]
             for stream in (source, *streams):
                 stream.enter(layer, choices)
             while wanted := source.sites:
+                observe(wanted)
                 source.proceed(originals, leads=True)
-                parallel_map(partial(follow, wanted), range(len(targets)))
+                map_within_memory(partial(follow, wanted), range(len(targets)))
+            del originals
+            collector.settle()
+            keep(layer + 1, [stream.x for stream in (source, *streams)], collector.entries)
             advance(1)
 
-    if "output.weight" in model.tensors:
-        for stream in (source, *streams):
-            stream.sites = [stream.network.output_site(x) for x in stream.batches]
-        for target, stream in zip(targets, streams, strict=True):
-            fit_site(source.sites, target, stream)
+    if source.network.has_logits:
+        observe(wanted := list(map(source.network.output_site, source.batches)))
+        collector.settle()
+        for target, stream in zip(targets, streams, strict=True) if "output.weight" in model.tensors else ():
+            stream.sites = list(map(stream.network.output_site, stream.batches))
+            fit_site(wanted, target, stream)
+    return collector.entries
 
 
 def _sample(source: _Stream, wanted: Site, stream: _Stream, batch: int) -> Sample:

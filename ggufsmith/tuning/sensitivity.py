@@ -5,6 +5,7 @@ output error is measured, by rounding a sample of each matrix's rows with error 
 """
 
 from collections import defaultdict
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +14,7 @@ from ggufsmith.core.errors import blame
 from ggufsmith.core.model import Floats, Ints, Model, Tensor, Type
 from ggufsmith.quant.codec import decode, encode
 from ggufsmith.quant.formats import FORMATS
-from ggufsmith.quant.presets import candidate_types, is_quantizable
+from ggufsmith.quant.roles import candidate_types, is_quantizable
 from ggufsmith.quant.tensors import floats_of
 from ggufsmith.runtime.backward import Trace, walk_back
 from ggufsmith.runtime.moments import Sample, moments_of
@@ -28,8 +29,11 @@ _ROWS = 24  # sampled from each matrix
 _EXPERTS = 4  # rounded for each tensor; the others count by their share of the gradient
 
 
-def measure_losses(model: Model, chunks: Ints) -> Losses:
-    chunks = spread_over(chunks, _TOKENS)
+def sample_of(chunks: Ints) -> Ints:
+    return spread_over(chunks, _TOKENS)
+
+
+def measure_losses(model: Model, chunks: Ints, scratch: Path) -> Losses:
     # By name and expert: the squared gradient, and for some experts each type's loss.
     gradients: dict[str, dict[int, float]] = defaultdict(dict)
     measured: dict[str, dict[int, dict[Type, float]]] = defaultdict(dict)
@@ -45,7 +49,7 @@ def measure_losses(model: Model, chunks: Ints) -> Losses:
                 for name, losses in zip(names, _site_losses(traces, list(matrices.values()), rows), strict=True):
                     measured[name][expert] = losses
 
-    at_embedding, losses = walk_back(model, chunks, visit), Losses()
+    at_embedding, losses = walk_back(model, chunks, visit, scratch), Losses()
     for name, tensor in model.tensors.items():
         if is_quantizable(name, tensor):
             experts = sorted(measured[name])

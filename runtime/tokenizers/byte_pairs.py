@@ -7,6 +7,8 @@ from ggufsmith.runtime.tokenizers.merging import merge
 from ggufsmith.runtime.tokenizers.pretokenizers import PRETOKENIZERS
 from ggufsmith.runtime.tokenizers.scheme import Scheme
 
+_BYTES = {character: bytes([byte]) for byte, character in BYTE_CHARACTERS.items()}
+
 
 class BytePairs(Scheme):
     default_ids = {"bos": 11, "eos": 11}
@@ -18,10 +20,13 @@ class BytePairs(Scheme):
             raise InputError(f"{model.source}: the pre-tokenizer {name!r} is not supported")
         self._rules, merges = PRETOKENIZERS[name], model.get(KEY + "merges", list)
         self._ranks = dict(zip(reversed(merges), range(len(merges), 0, -1), strict=True))
-        self.adds_bos = self._rules.add_bos
+        self.adds_bos, self.adds_sep = self._rules.add_bos, name == "roberta-bpe"
 
     def split(self, text: str) -> Iterable[str]:
         return self._rules.split(text)
+
+    def spelling(self, token: str) -> bytes:
+        return b"".join(_BYTES.get(character) or character.encode(errors="surrogateescape") for character in token)
 
     def encode(self, word: str) -> list[int]:
         word, ids = word.encode().decode("latin-1").translate(BYTE_CHARACTERS), self.ids

@@ -18,7 +18,8 @@ Number = TypeVar("Number", np.float32, np.int32)
 
 class Scheme(ABC):
     default_ids: ClassVar[Mapping[str, int]] = {}
-    adds_bos = adds_eos = False  # unless the file says otherwise
+    adds_bos = adds_eos = adds_sep = False  # unless the file says otherwise
+    adds_space = False  # before a text
 
     def __init__(self, model: Model, ids: dict[str, int]) -> None:
         self.model, self.ids = model, ids
@@ -29,6 +30,10 @@ class Scheme(ABC):
 
     @abstractmethod
     def encode(self, word: str) -> list[int]: ...
+
+    def spelling(self, token: str) -> bytes:
+        """What an ordinary token stands for."""
+        return token.replace(SPACE, " ").encode(errors="surrogateescape")
 
     def role(self, name: str) -> list[int]:
         """The token that has this role, if any does."""

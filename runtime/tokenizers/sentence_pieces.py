@@ -13,12 +13,12 @@ class SentencePieces(Scheme):
 
     def __init__(self, model: Model, ids: dict[str, int]) -> None:
         super().__init__(model, ids)
-        self._prefix = " " if model.get(KEY + "add_space_prefix", bool, True) else ""
+        self.adds_space = model.get(KEY + "add_space_prefix", bool, True)
         self._ranks = dict(zip(ids, (-self.scores()).tolist(), strict=True))
         self._boundary = word_boundary(ids)
 
     def split(self, text: str) -> Iterable[str]:
-        return self._boundary.split((self._prefix + text).replace(" ", SPACE))
+        return self._boundary.split((" " * self.adds_space + text).replace(" ", SPACE))
 
     def encode(self, word: str) -> list[int]:
         ids = []

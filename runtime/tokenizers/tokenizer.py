@@ -1,14 +1,14 @@
 """Finds special tokens, and hands the text between them to the file's kind of tokenizer."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from itertools import chain
 
 import numpy as np
 from gguf import TokenType
 
-from ggufsmith.core.errors import InputError
+from ggufsmith.core.errors import InputError, blame
 from ggufsmith.core.model import Model
 from ggufsmith.core.vocabulary import END_SPELLINGS, INFILL_SPELLINGS, KEY
 from ggufsmith.runtime.tokenizers.byte_pairs import BytePairs
@@ -25,7 +25,6 @@ SCHEMES: dict[str, Callable[[Model, dict[str, int]], Scheme]] = {
     "t5": Unigram,
     "rwkv": World,
 }
-_STOP_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _PHI3_KEEP_SPACES = {"<unk>", "<s>", "<|endoftext|>"}
 
 
@@ -41,9 +40,10 @@ class Tokenizer:
         self._encode_word = lru_cache(1 << 18)(self._scheme.encode)
         self.role = self._scheme.role
         self.prefix, self.suffix = self._scheme.frame()
-        self.stops = {*chain(*map(self.role, _STOP_ROLES)), *(ids[s] for s in END_SPELLINGS if s in ids)}
+        ends = (*map(self.role, ("eos", "eot", "eom")), *map(self.infill_token, ("fim_pad", "fim_rep", "fim_sep")))
+        self.stops = {*chain(*ends), *(ids[s] for s in END_SPELLINGS if s in ids)}
 
-        types = self._scheme.types()
+        self._types = types = self._scheme.types()
         guessed = [spelling for role, group in INFILL_SPELLINGS.items() if not self.role(role) for spelling in group]
         types[[ids[spelling] for spelling in (*END_SPELLINGS, *guessed) if spelling in ids]] = TokenType.CONTROL
         special = np.flatnonzero(np.isin(types, [TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED]))
@@ -54,8 +54,39 @@ class Tokenizer:
             raise InputError(f"{model.source}: general.name says Phi-3, and llama.cpp then needs Phi-3's tokens")
 
     def encode(self, text: str, add_special: bool = True, parse_special: bool = True) -> list[int]:
-        ids = list(self.stream(text, parse_special))
+        with blame("the text", UnicodeError):
+            ids = list(self.stream(text, parse_special))
         return self.prefix + ids + self.suffix if add_special else ids
+
+    def encode_pair(self, query: str, document: str) -> list[int]:
+        """A reranker's input, as llama.cpp frames it."""
+        scheme, end = self._scheme, self.role("eos") or self.role("seperator")
+        end *= scheme.model.get(KEY + "add_eos_token", bool, scheme.adds_eos)
+        between = self.role("seperator") * scheme.model.get(KEY + "add_sep_token", bool, scheme.adds_sep)
+        first, second = (self.encode(text, False, False) for text in (query, document))
+        return [*self.prefix, *first, *end, *between, *second, *end]
+
+    def check_ids(self, ids: Iterable[int]) -> None:
+        if not all(0 <= token < len(self.tokens) for token in ids):
+            raise InputError(f"{self._scheme.model.source}: its token ids run from 0 to {len(self.tokens) - 1}")
+
+    def infill_token(self, role: str) -> list[int]:
+        ids = self._scheme.ids
+        return self.role(role) or [ids[spelling] for spelling in INFILL_SPELLINGS[role] if spelling in ids][:1]
+
+    def piece(self, token: int, special: bool = False) -> bytes:
+        """Control tokens are empty unless `special`."""
+        text, type = self.tokens[token], self._types[token]
+        if type == TokenType.NORMAL or (type == TokenType.BYTE and not re.fullmatch("<0x[0-9A-Fa-f]{2}>", text)):
+            return self._scheme.spelling(text)
+        if type == TokenType.BYTE:
+            return bytes.fromhex(text[3:5])
+        shown = type == TokenType.USER_DEFINED or (special and type != TokenType.UNUSED)
+        return text.encode(errors="surrogateescape") * int(shown)
+
+    def decode(self, ids: Iterable[int], special: bool = False) -> str:
+        text = b"".join(self.piece(token, special) for token in ids).decode(errors="replace")
+        return text.removeprefix(" " * self._scheme.adds_space)
 
     def stream(self, text: str, parse_special: bool) -> Iterator[int]:
         """The text's own ids, worked out as they are asked for."""

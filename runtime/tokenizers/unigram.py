@@ -26,14 +26,14 @@ class Unigram(Scheme):
         self._longest, self._boundary = max(map(len, ids)), word_boundary(self._scores)
         table = model.get(KEY + "precompiled_charsmap", np.ndarray, np.empty(0, np.uint8))
         self._map = character_map(table.tobytes(), model.source)
-        self._space_prefix = model.get(KEY + "add_space_prefix", bool, False)
+        self.adds_space = model.get(KEY + "add_space_prefix", bool, False)
         self._merge_spaces = model.get(KEY + "remove_extra_whitespaces", bool, False)
 
     def split(self, text: str) -> Iterable[str]:
         text = self._map(text)
         if self._merge_spaces:
             text = "".join(" " + word for word in text.split(" ") if word)
-        elif self._space_prefix:
+        elif self.adds_space:
             text = re.sub("(?=[^ ])", " ", text, count=1)
         return self._boundary.split(text.replace(" ", SPACE))
 

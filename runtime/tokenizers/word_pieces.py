@@ -17,6 +17,7 @@ _DROPPED = regex.compile(r"(?!\s)[\p{Cc}\p{Cf}\p{Co}\ufffd]")
 
 class WordPieces(Scheme):
     default_ids = {"unknown": 100, "bos": 101, "seperator": 102}
+    adds_sep = adds_space = True
 
     def __init__(self, model: Model, ids: dict[str, int]) -> None:
         super().__init__(model, ids)

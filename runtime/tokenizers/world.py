@@ -25,6 +25,9 @@ class World(Scheme):
     def split(self, text: str) -> Iterable[str]:
         return [text]
 
+    def spelling(self, token: str) -> bytes:
+        return _unescaped(token)
+
     def encode(self, word: str) -> list[int]:
         data, ids, start = word.encode(), [], 0
         while start < len(data):

@@ -7,12 +7,11 @@ import torch
 import transformers
 
 import ggufsmith
-from checkpoints import DECODERS, edit_weights, reference_logits
+from checkpoints import DECODERS, edit_weights, logits_of, reference_logits
 from ggufsmith.convertor.families import FAMILIES
 from ggufsmith.core.model import Type
 from ggufsmith.core.reader import read_gguf
 from ggufsmith.quant.tensors import floats_of
-from ggufsmith.runtime.forward import logits_of
 from vocabularies import edit_json
 
 IDS = np.random.default_rng(0).integers(0, 1000, 101)

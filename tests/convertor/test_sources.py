@@ -10,9 +10,8 @@ import transformers
 from safetensors.torch import load_file
 
 import ggufsmith
-from checkpoints import edit_weights, reference_model
+from checkpoints import edit_weights, logits_of, reference_model
 from ggufsmith.core.reader import read_gguf
-from ggufsmith.runtime.forward import logits_of
 from vocabularies import VOCAB, byte_level, edit_json
 
 IDS = np.random.default_rng(0).integers(0, 1000, 40)

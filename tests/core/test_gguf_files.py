@@ -5,8 +5,8 @@ import pytest
 from ggufsmith import InputError
 from ggufsmith.core.model import Model, Tensor, Type
 from ggufsmith.core.reader import read_gguf
-from ggufsmith.core.writer import file_size, write_gguf, writing
-from ggufsmith.stages.output import save
+from ggufsmith.core.writer import Writer, file_size, write_gguf
+from ggufsmith.stages.output import Output
 
 WEIGHTS = np.arange(2 * 3 * 5, dtype=np.float32).reshape(2, 3, 5)
 MODEL = Model(
@@ -81,21 +81,23 @@ def test_a_failed_write_keeps_the_old_file_and_leaves_nothing_else(path):
     before, broken = path.read_bytes(), Model({}, {"a": Tensor((2, 2), Type.F32, fail)})
     for target in (path, path.parent / "new" / "folder" / "model.gguf"):
         with pytest.raises(InputError, match="no weights"):
-            save(broken, target, "write")
+            Output.of(target).save(broken, [], "write")
     assert list(path.parent.iterdir()) == [path]
     assert path.read_bytes() == before
 
 
 def test_a_file_larger_than_the_disk_is_refused_up_front(tmp_path):
     with pytest.raises(InputError, match="the disk has"):
-        save(Model({}, {"a": Tensor((1 << 30, 1 << 25), Type.F32, None)}), tmp_path / "huge.gguf", "write")
+        Output.of(tmp_path / "huge.gguf").save(Model({}, {"a": Tensor((1 << 30, 1 << 25), Type.F32, None)}), [], "")
     assert not list(tmp_path.iterdir())
 
 
 def test_a_tensor_past_4_gib_and_2_to_the_31_elements(tmp_path):
     huge, marked = Tensor(((1 << 21) + 1, 1024), Type.F16, None), np.arange(2048).astype(np.uint8)[None]
-    with writing(Model({}, {"huge": huge, "after": Tensor.from_floats(WEIGHTS)}), tmp_path / "sparse.gguf") as writer:
-        writer.put("huge", huge.rows - 1, marked)
+    writer = Writer({tmp_path / "sparse.gguf": Model({}, {"huge": huge, "after": Tensor.from_floats(WEIGHTS)})})
+    writer.create()
+    writer.put("huge", huge.rows - 1, marked)
+    writer.fill("write", skip={"huge"})
     ours, theirs = read_gguf(tmp_path / "sparse.gguf"), gguf.GGUFReader(tmp_path / "sparse.gguf")
     assert np.array_equal(ours.tensors["huge"].read(slice(huge.rows - 1, huge.rows)), marked)
     assert theirs.tensors[0].data[-1].tobytes() == marked.tobytes()

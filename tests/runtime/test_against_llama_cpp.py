@@ -6,8 +6,8 @@ import pytest
 import ggufsmith
 from checkpoints import DECODERS
 from ggufsmith.core.reader import read_gguf
-from ggufsmith.quant.imatrix import Imatrix
-from ggufsmith.quant.presets import output_name
+from ggufsmith.quant.imatrix_files import read_imatrix
+from ggufsmith.quant.roles import output_name
 
 # Larger batches would go to BLAS, where a build has it. An F16 cache could tip a near tie between experts.
 RUN = ("-c", 64, "--chunks", 6, "-t", 1, "-ub", 16, "-fa", "off", "-ctk", "f32", "-ctv", "f32")
@@ -26,10 +26,28 @@ def test_perplexity_of_each_family(llama_cpp, converted, text, name):
     assert ours.perplexity_stderr == pytest.approx(number(r"Final estimate: .*\+/-", output), 2e-3)
 
 
-@pytest.mark.parametrize("preset", ["Q2_K", "Q3_K_M", "IQ4_XS", "Q4_0", "Q4_K_M", "Q5_1", "Q8_0", "BF16"])
+@pytest.mark.parametrize(
+    "preset",
+    [
+        "IQ1_M",
+        "IQ2_XS",
+        "IQ2_M",
+        "IQ3_XS",
+        "TQ1_0",
+        "TQ2_0",
+        "Q2_K",
+        "Q3_K_M",
+        "IQ4_XS",
+        "Q4_0",
+        "Q4_K_M",
+        "Q5_1",
+        "Q8_0",
+        "BF16",
+    ],
+)
 def test_divergence_of_quantized_files(llama_cpp, converted, text, tmp_path, preset):
     base, logits = converted("llama"), tmp_path / "base.kld"
-    file = ggufsmith.quantize(base, preset, tmp_path / "file.gguf").path
+    file = ggufsmith.quantize(base, preset, tmp_path / "file.gguf", chunks=2, context=64).path
     llama_cpp("perplexity", "-m", base, "-f", text, "--kl-divergence-base", logits, *RUN)
     output = llama_cpp(
         "perplexity", "-m", file, "--kl-divergence-base", logits, "--kl-divergence", *RUN, ending="Same top p:"
@@ -45,7 +63,7 @@ def test_divergence_of_quantized_files(llama_cpp, converted, text, tmp_path, pre
 def test_the_imatrix(llama_cpp, converted, text, tmp_path, name):
     llama_cpp("imatrix", "-m", converted(name), "-f", text, "-o", tmp_path / "theirs.gguf", *RUN, "-ub", 512)
     ggufsmith.imatrix(converted(name), tmp_path / "ours.gguf", text, chunks=6, context=64)
-    ours, theirs = (Imatrix.from_model(read_gguf(tmp_path / f"{side}.gguf")) for side in ("ours", "theirs"))
+    ours, theirs = (read_imatrix(tmp_path / f"{side}.gguf") for side in ("ours", "theirs"))
     assert ours.entries.keys() - theirs.entries.keys() == {output_name(read_gguf(converted(name)))}
     assert (ours.chunk_count, ours.chunk_size) == (theirs.chunk_count, theirs.chunk_size)
     for key, entry in theirs.entries.items():

@@ -8,13 +8,13 @@ from ggufsmith.runtime.backward import walk_back
 
 
 @pytest.mark.parametrize("name", ["llama-biases", "gpt2", "granite", "qwen3", "gemma3"])
-def test_gradients_match_torch(checkpoint, converted, name):
+def test_gradients_match_torch(checkpoint, converted, tmp_path, name):
     ids, rows = np.random.default_rng(1).integers(0, 1000, (2, 70)), {}
 
     def visit(traces):
         rows.update(zip(traces[0].site.names, map(sum, zip(*(t.rows for t in traces), strict=True)), strict=True))
 
-    at_embedding = walk_back(read_gguf(converted(name)), ids, visit)
+    at_embedding = walk_back(read_gguf(converted(name)), ids, visit, tmp_path)
 
     model = reference_model(checkpoint(name))
     embedded = model.get_input_embeddings()(torch.tensor(ids)).detach().requires_grad_()

@@ -4,6 +4,7 @@ import re
 import numpy as np
 import pytest
 import torch
+from tokenizers import Tokenizer
 
 import ggufsmith
 from checkpoints import ENCODERS, reference_model
@@ -16,7 +17,7 @@ TEXT = "The river was measured at three points, and the tables showed it."
 
 def our_result(file):
     model, ids = read_gguf(file), np.array([ggufsmith.tokenize(file, text=TEXT).ids])
-    states = pooled(model, ids)
+    states = pooled(model, ids.tolist())
     return ids, (rank_scores(model, states) if "cls.weight" in model.tensors else states)[0]
 
 
@@ -57,3 +58,26 @@ def test_an_encoder_s_release_is_judged_by_cosine_and_rank(checkpoint, tmp_path,
     assert ggufsmith.evaluate(tmp_path / report.files[1].file, base=checkpoint(name), chunks=40) == fine
     with pytest.raises(ggufsmith.InputError, match="has no perplexity"):
         ggufsmith.evaluate(checkpoint(name))
+
+
+@pytest.mark.parametrize("name", ["bert", "xlm-roberta"])
+def test_texts_of_any_lengths_embed_as_each_does_alone(checkpoint, converted, name):
+    texts = [TEXT, "Short.", TEXT * 3, "a"]
+    for text, ours in zip(texts, ggufsmith.embed(converted(name), texts).embeddings, strict=True):
+        with torch.no_grad():
+            ids = torch.tensor([ggufsmith.tokenize(converted(name), text=text).ids])
+            expected = reference_model(checkpoint(name))(ids, output_hidden_states=True).hidden_states[-1][0].mean(0)
+        np.testing.assert_allclose(ours, expected / expected.norm(), atol=1e-5)
+    with pytest.raises(ggufsmith.InputError, match=r"input 2 has \d+ tokens"):
+        ggufsmith.embed(converted(name), [TEXT, TEXT * 30])
+
+
+@pytest.mark.parametrize("name", ["bert-reranker", "xlm-reranker"])
+def test_pairs_score_as_in_transformers_with_one_token_type(checkpoint, converted, name):
+    documents, tokenizer = [TEXT, "Short.", "The bridge"], Tokenizer.from_file(str(checkpoint(name) / "tokenizer.json"))
+    with torch.no_grad():
+        pairs = (torch.tensor([tokenizer.encode("Which river?", text).ids]) for text in documents)
+        expected = [reference_model(checkpoint(name))(ids).logits.item() for ids in pairs]
+    ours = ggufsmith.rerank(converted(name), "Which river?", documents)
+    np.testing.assert_allclose(ours.scores, expected, atol=1e-4)
+    assert ours.order == np.argsort(expected)[::-1].tolist()

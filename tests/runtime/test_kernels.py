@@ -5,10 +5,13 @@ import pytest
 from scipy.special import expit, log_softmax, softmax
 
 from ggufsmith.core.model import Tensor, Type
+from ggufsmith.quant import codec
 from ggufsmith.quant.codec import FLOAT_TYPES, decode, encode
 from ggufsmith.quant.formats import FORMATS
 from ggufsmith.runtime import ops
+from ggufsmith.runtime.backend import Attention
 from ggufsmith.runtime.matrix import Matrix
+from ggufsmith.runtime.resident import Resident
 
 pytestmark = pytest.mark.usefixtures("isa")
 
@@ -46,6 +49,47 @@ def test_float_products(type, columns):
     assert (error <= (1e-5 if type == Type.F32 else 1e-3) * (np.sqrt(columns) + np.abs(expected))).all()
 
 
+@pytest.mark.parametrize("type", [*FORMATS, *FLOAT_TYPES], ids=lambda type: type.name)
+@pytest.mark.parametrize("extreme", [False, True])
+def test_resident_products_do_not_depend_on_the_other_tokens(type, extreme):
+    block = FORMATS[type].block if type in FORMATS else 15
+    w, x = normal(2, 21, 512 + 3 * block) * np.logspace(-3, 1, 21, dtype="f")[:, None], normal(7, 512 + 3 * block)
+    if extreme:
+        w, x = np.abs(w) * 0.01 + np.where(np.arange(w.shape[2]) % 16, 1, -1), np.ones_like(x)
+    data = encode(w.reshape(42, -1), type)
+    matrix, second = Resident.pack(Tensor.from_bytes(w.shape, type, data)), np.array([1])
+    seen, weights = rounded_to_bytes(x, block) if type in FORMATS else x, decode(data, type)[21:]
+    error = np.abs((result := matrix(x, second, None)) - seen.astype(float) @ weights.T)
+    assert (error <= 1e-3 * np.abs(seen) @ np.abs(weights.T)).all()
+    assert np.array_equal(result, np.concatenate([matrix(row[None], second, None) for row in x]))
+
+
+@pytest.mark.parametrize("renormalise", [False, True])
+def test_routing(renormalise):
+    logits = np.round(normal(50, 11) * 2)  # with ties
+    expected = np.sort(np.argsort(-logits, kind="stable")[:, :3])
+    assert np.array_equal(ops.choose_experts(logits, 3), expected)
+    shares = np.take_along_axis(softmax(logits, axis=1), expected, 1)
+    shares /= shares.sum(axis=1, keepdims=True) if renormalise else 1
+    np.testing.assert_allclose(ops.share_experts(logits, expected, renormalise, 0.5), 0.5 * shares, 1e-5)
+    np.testing.assert_allclose(ops.sigmoid_of_dot(logits, logits[0]), expit(logits @ logits[0]), 1e-5, 1e-9)
+
+
+def test_a_segment_sees_only_the_positions_that_it_keeps():
+    q, k, v = (normal(40, 16 * n, seed=i) for i, n in enumerate((4, 2, 2)))
+
+    def attended(rows, *segments):
+        return ops.attend(q[rows], k[rows], v[rows], Attention(np.array(segments), 16, 0.3, 13))
+
+    tree, branch = attended(np.r_[:40], (19, 0), (8, 19), (10, 19), (3, 0)), np.r_[:19, 27:37]
+    assert np.array_equal(tree[branch], attended(branch, (29, 0)))
+    assert np.array_equal(tree[37:], attended(np.r_[37:40], (3, 0)))
+
+
+def test_the_self_test_passes():
+    assert ops.kernels.self_test() == codec.kernels.self_test() == []
+
+
 @pytest.mark.parametrize("centre", [False, True])
 def test_norms(centre):
     x, weight = normal(5, 75) + 3, normal(75)
@@ -81,7 +125,7 @@ def test_attention(length, heads, kv_heads, size, window, cap, causal):
     scores, back = 0.3 * np.einsum("bqhd,bkhd->bhqk", q, keys), np.arange(length)[:, None] - np.arange(length)
     scores = np.where((back >= window) | (causal & (back < 0)), -np.inf, cap * np.tanh(scores / cap) if cap else scores)
     expected = np.einsum("bhqk,bkhd->bqhd", softmax(scores, axis=-1), values)
-    how = ops.Attention(length, size, 0.3, window, cap, causal)
+    how = Attention(np.array([[length, 0]]), size, 0.3, window, cap, causal)
     mixed = ops.attend(*(a.reshape(2 * length, -1) for a in (q, k, v)), how)
     np.testing.assert_allclose(mixed.reshape(q.shape), expected, atol=5e-5)
 

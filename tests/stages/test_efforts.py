@@ -10,7 +10,7 @@ import ggufsmith
 from checkpoints import edit_weights
 from ggufsmith.core.model import Type
 from ggufsmith.core.reader import read_gguf
-from ggufsmith.quant.presets import is_quantizable
+from ggufsmith.quant.roles import is_quantizable
 from ggufsmith.quant.tensors import floats_of
 from ggufsmith.source import CALIBRATION_TEXT
 
@@ -89,7 +89,8 @@ def test_a_limit_is_kept_and_used_up(llama_cpp, converted, text, tmp_path, limit
     for name, tensor in model.tensors.items():
         ladder = [Type.Q2_K, Type.Q3_K, Type.Q4_K, Type.Q5_K, Type.Q6_K, Type.Q8_0, Type.F16]
         extras = [replace(tensor, type=type).nbytes - tensor.nbytes for type in ladder]
-        assert not is_quantizable(name, tensor) or min(extra for extra in extras if extra > 0) > spare
+        # A type that is under half a bit larger may be no better.
+        assert not is_quantizable(name, tensor) or min(extra for extra in extras if extra >= tensor.size / 16) > spare
     assert "PPL" in llama_cpp("perplexity", "-m", file.path, "-f", text, "-c", 64, "--chunks", 2, ending="PPL")
 
 
@@ -98,7 +99,7 @@ def test_a_limit_below_the_smallest_file_states_that_size(converted, tmp_path):
         ggufsmith.quantize(converted("llama"), output=tmp_path / "file", size="1 KiB", effort="fast", **QUICK)
     smallest = int(re.search(r"is (\d+) bytes", str(refusal.value))[1])
     file = ggufsmith.quantize(converted("llama"), output=tmp_path / "file", size=smallest, effort="fast", **QUICK)
-    assert (file.path.stat().st_size, file.preset, set(file.tensor_types)) == (smallest, "Q2_K_S", {"Q2_K", "F32"})
+    assert (file.path.stat().st_size, file.preset, set(file.tensor_types)) == (smallest, "IQ1_S", {"IQ1_S", "F32"})
 
 
 def test_a_dry_run_s_recipe_gives_the_same_types_again(converted, tmp_path):

@@ -12,6 +12,7 @@ from ggufsmith.cli import main
 from ggufsmith.core.reader import read_gguf
 from ggufsmith.source import CALIBRATION_TEXT, EVALUATION_TEXT
 
+DOCUMENTS = ("README.md", "report.json", "SHA256SUMS", "divergence.svg")
 QUICK = {"chunks": 4, "eval_chunks": 24, "context": 64}
 
 
@@ -19,7 +20,7 @@ QUICK = {"chunks": 4, "eval_chunks": 24, "context": 64}
 def test_a_release_runs_in_llama_cpp(llama_cpp, checkpoint, tmp_path, name):
     report = ggufsmith.release(checkpoint(name), output=tmp_path, **QUICK)
     files = [f"{name}-{preset}.gguf" for preset in ("Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0")]
-    assert sorted(path.name for path in tmp_path.iterdir()) == sorted([*files, "README.md", "report.json"])
+    assert sorted(path.name for path in tmp_path.iterdir()) == sorted([*files, f"{name}.imatrix", *DOCUMENTS])
     stored = json.loads((tmp_path / "report.json").read_text())
     assert stored["passed"]
     assert [(f["file"], f["bytes"]) for f in stored["files"]] == [(f, (tmp_path / f).stat().st_size) for f in files]
@@ -68,14 +69,16 @@ def test_a_file_damaged_on_disk_fails_and_does_not_get_its_name(
     checkpoint, tmp_path, monkeypatch, tensor, damage, cause
 ):
     stage = importlib.import_module("ggufsmith.stages.release")
-    validate = stage._validate
+    validate = stage.validate
 
     def damage_then_validate(base, files, *rest):
-        stored = read_gguf(files["Q4_K_M"]).tensors[tensor].read_all()
-        files["Q4_K_M"].write_bytes(files["Q4_K_M"].read_bytes().replace(stored.tobytes(), damage(stored).tobytes()))
+        stored = read_gguf(files["Q4_K_M"][0]).tensors[tensor].read_all()
+        files["Q4_K_M"][0].write_bytes(
+            files["Q4_K_M"][0].read_bytes().replace(stored.tobytes(), damage(stored).tobytes())
+        )
         return validate(base, files, *rest)
 
-    monkeypatch.setattr(stage, "_validate", damage_then_validate)
+    monkeypatch.setattr(stage, "validate", damage_then_validate)
     options = ["-t", "Q4_K_M,Q8_0", "-o", str(tmp_path), "-c", "64", "--chunks", "4", "--eval-chunks", "2"]
     result = CliRunner().invoke(main, ["release", str(checkpoint("granitemoe")), *options])
     assert result.exit_code == 1
@@ -83,8 +86,8 @@ def test_a_file_damaged_on_disk_fails_and_does_not_get_its_name(
     assert {path.name for path in tmp_path.iterdir()} == {
         "granitemoe-Q4_K_M.gguf.failed",
         "granitemoe-Q8_0.gguf",
-        "README.md",
-        "report.json",
+        "granitemoe.imatrix",
+        *DOCUMENTS,
     }
     assert [file["passed"] for file in json.loads((tmp_path / "report.json").read_text())["files"]] == [False, True]
 

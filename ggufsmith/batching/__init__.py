@@ -1,0 +1,1 @@
+"""Releases of many models, on a local pool or a Dask cluster."""

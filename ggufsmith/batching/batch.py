@@ -1,0 +1,113 @@
+import logging
+import math
+import os
+import shutil
+from collections import Counter
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from ggufsmith.batching.budget import Budget, Needs
+from ggufsmith.batching.executors import open_executor
+from ggufsmith.batching.jobs import Settings, checked_settings, jobs_of
+from ggufsmith.batching.records import claim_folders
+from ggufsmith.batching.task import Outcome, Task, run_release
+from ggufsmith.core.errors import InputError
+from ggufsmith.core.files import StrPath, fingerprint
+from ggufsmith.core.memory import available_memory
+from ggufsmith.core.progress import progress, show_progress
+from ggufsmith.core.threads import usable_cores
+from ggufsmith.defaults import RELEASE_PRESETS
+from ggufsmith.display import table
+from ggufsmith.stages.output import listed
+
+log = logging.getLogger(__name__)
+
+_LOOKUPS = 8  # at once, while models are sorted out
+
+
+@dataclass(frozen=True)
+class Summary:
+    passed: bool  # every model has a release that passed
+    models: list[Outcome]
+
+    def __str__(self) -> str:
+        counts = ", ".join(f"{count} {state}" for state, count in Counter(m.state for m in self.models).items())
+        rows = [(m.model, m.state, m.folder or "", m.reason) for m in self.models]
+        return f"{table(('Model', 'State', 'Folder', 'Reason'), rows)}\n{counts}"
+
+
+def batch(
+    models: StrPath | Sequence[StrPath],
+    output: StrPath,
+    *,
+    workers: int | None = None,
+    scheduler: str | None = None,
+    drop_sources: bool = False,
+    threads: int | None = None,
+    **settings: Any,
+) -> Summary:
+    """Release each model into a folder of its own under `output`, doing only what is missing or stale.
+
+    `models` are hub ids, folders, folders of models, `org:NAME`, `collection:SLUG` or TOML job files.
+    `settings` are `release`'s options; in `upload`, `{name}` stands for each model's name.
+    """
+    if any(count is not None and count < 1 for count in (workers, threads)):
+        raise InputError("the counts of workers and threads must be at least 1")
+    given = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items() if v is not None}
+    flags, folder = checked_settings(given, "the batch", Path()), Path(output)
+    every = [job for argument in listed(models) for job in jobs_of(os.fspath(argument), flags, folder)]
+    if not (jobs := list({fingerprint(job.model, job.settings): job for job in every}.values())):
+        raise InputError("give a model to release")
+    repos = Counter(repo for job in jobs if "{name}" not in (repo := job.settings.get("upload", "{name}")))
+    if shared := [repo for repo, count in repos.items() if count > 1]:
+        raise InputError(f"several models would upload to {shared[0]}: write it like OWNER/{{name}}-GGUF")
+    tasks = [Task(*pair, bool(scheduler), drop_sources) for pair in zip(jobs, claim_folders(jobs, folder), strict=True)]
+
+    _each(Task.sort_out, tasks, _LOOKUPS, "sort out")
+    if pending := [task for task in tasks if task.outcome is None]:
+        _release_all(pending, folder, workers, scheduler, threads)
+    outcomes = [task.outcome for task in tasks if task.outcome]
+    return Summary(all(outcome.state in ("done", "unchanged") for outcome in outcomes), outcomes)
+
+
+def _release_all(
+    tasks: list[Task], folder: Path, workers: int | None, scheduler: str | None, threads: int | None
+) -> None:
+    cores = threads or usable_cores()
+    with open_executor(scheduler, min(workers or cores, len(tasks))) as (executor, slots):
+        slots = min(workers or slots, len(tasks))
+        local = Needs(available_memory(), shutil.disk_usage(folder).free)
+        budget = Budget(
+            slots, Needs(math.inf, local.disk) if scheduler else Needs(math.inf, math.inf) if workers else local
+        )
+
+        def submit(size: int, source: str, output: str, settings: Settings) -> None:
+            needs = Needs.of(size, len(settings.get("presets", RELEASE_PRESETS)))
+            share = threads if scheduler else max(1, cores // budget.side_by_side(needs))
+            with budget.turn(needs):
+                executor.submit(run_release, source, output, settings, share).result()
+
+        # One more than can run, so that the next model downloads meanwhile.
+        _each(lambda task: task.complete(submit), tasks, slots + 1, "release")
+
+
+def _each(step: Callable[[Task], None], tasks: list[Task], at_once: int, label: str) -> None:
+    def run(task: Task) -> None:
+        with show_progress(False):
+            step(task)
+        if (outcome := task.outcome) and outcome.state != "unchanged" and not stopped:
+            log.info("%s: %s", Path(outcome.model).name, outcome.state)
+        advance(1)
+
+    pool, stopped = ThreadPoolExecutor(at_once), False
+    with progress(label, len(tasks)) as advance:
+        try:
+            for future in [pool.submit(copy_context().run, run, task) for task in tasks]:
+                future.result()
+        finally:
+            stopped = True
+            pool.shutdown(wait=False, cancel_futures=True)

@@ -1,0 +1,50 @@
+"""Lets as many releases run at once as the workers, the memory and the disk allow."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+_WORKER = 800_000_000  # bytes of memory, with torch loaded
+
+
+@dataclass(frozen=True)
+class Needs:
+    memory: float
+    disk: float
+
+    @staticmethod
+    def of(weight_bytes: int, presets: int) -> "Needs":
+        """Generous, and from the size alone: a release that has more memory checks more, and spills less."""
+        return Needs(_WORKER + 3 * weight_bytes, presets * weight_bytes / 2)
+
+
+class Budget:
+    def __init__(self, workers: int, total: Needs) -> None:
+        self._workers, self._total = workers, total
+        self._running, self._changed = list[Needs](), threading.Condition()
+
+    def side_by_side(self, needs: Needs) -> int:
+        """How many such jobs could run."""
+        return max(1, int(min(self._workers, self._total.memory / needs.memory, self._total.disk / max(1, needs.disk))))
+
+    @contextmanager
+    def turn(self, needs: Needs) -> Iterator[None]:
+        """A job that is too large for the whole budget runs alone."""
+
+        def fits() -> bool:
+            jobs = [*self._running, needs]
+            memory, disk = sum(job.memory for job in jobs), sum(job.disk for job in jobs)
+            return len(jobs) == 1 or (
+                len(jobs) <= self._workers and memory <= self._total.memory and disk <= self._total.disk
+            )
+
+        with self._changed:
+            self._changed.wait_for(fits)
+            self._running.append(needs)
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._running.remove(needs)
+                self._changed.notify_all()

@@ -1,0 +1,88 @@
+"""Where releases run. Both kinds are a `concurrent.futures.Executor` that outlives the death of a worker."""
+
+import os
+import queue
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+
+from ggufsmith.core.errors import InputError, blame
+
+_TRIES = 3  # for a job whose worker dies, as Dask allows
+
+
+class LocalPool(Executor):
+    """Each worker is a pool of its own, so that its death fails no other job."""
+
+    def __init__(self, size: int) -> None:
+        self._threads, self._closed = ThreadPoolExecutor(size), False
+        self._idle, self._workers = queue.LifoQueue[Any](), list[Any]()
+        for _ in range(size):
+            self._idle.put(None)
+
+    def submit(self, function: Callable[..., Any], /, *arguments: Any, **named: Any) -> Future[Any]:
+        return self._threads.submit(self._run, function, *arguments, **named)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        self._closed = True
+        for worker in self._workers:
+            worker.shutdown(kill_workers=True)
+        self._threads.shutdown(wait, cancel_futures=cancel_futures)
+
+    def _run(self, function: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+        from loky import ProcessPoolExecutor
+
+        worker = self._idle.get()
+        try:
+            for _ in range(_TRIES):
+                if self._closed:
+                    raise CancelledError
+                if worker is None:
+                    options = {"initargs": (os.getpid(),), "env": {"OPENBLAS_NUM_THREADS": "1"}}
+                    self._workers.append(worker := ProcessPoolExecutor(1, initializer=_follow, **options))
+                try:
+                    return worker.submit(function, *arguments, **named).result()
+                except BrokenExecutor:
+                    worker = None
+            raise InputError(f"its worker died {_TRIES} times, perhaps for lack of memory")
+        finally:
+            self._idle.put(worker)
+
+
+def _follow(parent: int) -> None:
+    """A worker leaves Ctrl-C to the batch, and dies with it."""
+    import psutil
+
+    def watch(batch: psutil.Process) -> None:
+        while batch.is_running() and os.getppid() == first_parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    first_parent = os.getppid()
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=watch, args=(psutil.Process(parent),), daemon=True).start()
+
+
+@contextmanager
+def open_executor(scheduler: str | None, size: int) -> Iterator[tuple[Executor, int]]:
+    """The executor, and how many jobs it runs at once."""
+    if scheduler is None:
+        try:
+            yield (pool := LocalPool(size)), size
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+        return
+    try:
+        from distributed import Client
+    except ImportError:
+        raise InputError("a scheduler needs Dask: install ggufsmith[cluster]") from None
+    with blame(scheduler, OSError, ValueError):
+        client = Client(scheduler, set_as_default=False, timeout=20)
+    with client:
+        with blame(f"{scheduler}: no worker has joined", TimeoutError):
+            client.wait_for_workers(1, timeout=600)
+        yield client.get_executor(pure=False), sum(client.nthreads().values()) or 1

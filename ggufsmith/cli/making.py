@@ -1,0 +1,84 @@
+"""The commands that make files from a model."""
+
+import click
+
+from ggufsmith.cli.command import command
+from ggufsmith.cli.options import ADAPTER_BASE, CALIBRATION, DEVICE, IMATRIX_FORMAT, MODEL, OUTPUT, SPLIT_MAX_SIZE
+from ggufsmith.defaults import EFFORTS, HUB_FILE_LIMIT, RELEASE_PRESETS
+
+_RELEASE = (
+    click.option("-t", "--type", "presets", metavar="PRESET,...", help=f"[default: {','.join(RELEASE_PRESETS)}]"),
+    click.option("--effort", metavar="|".join(EFFORTS), help="More time for less loss.  [default: tuned]"),
+    *CALIBRATION,
+    click.option("--eval-file", metavar="TEXT", help="Evaluation text.  [default: bundled]"),
+    click.option("--eval-chunks", type=int, help="Use at most this many chunks of the evaluation text."),
+    click.option("--split-max-size", metavar="BYTES", help=f"The largest shard.  [default: {HUB_FILE_LIMIT}]"),
+    click.option("--upload", metavar="REPO", help="Send the files that pass to this private repository on the hub."),
+    click.option("--public", is_flag=True, default=None, help="Let that repository be public."),
+    ADAPTER_BASE,
+    DEVICE,
+)
+
+command(
+    "release",
+    "Convert, calibrate, quantize, validate and report.",
+    MODEL,
+    click.option("-o", "--output", metavar="DIR", help="The folder to write.  [default: NAME-GGUF]"),
+    *_RELEASE,
+)
+command(
+    "batch",
+    "Release many models, each into its own folder.\n\nMODELS are hub ids, folders, folders of models, org:NAME, "
+    "collection:SLUG or TOML job files. In --upload, {name} stands for each model's name.",
+    click.argument("models", nargs=-1, required=True),
+    click.option("-o", "--output", required=True, metavar="DIR", help="The folder to write."),
+    click.option("--workers", type=int, help="Releases at once.  [default: by cores, memory and disk]"),
+    click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster."),
+    click.option("--drop-sources", is_flag=True, help="Delete each download when its release is done."),
+    *_RELEASE,
+)
+command(
+    "convert",
+    "Write a full-precision GGUF file.",
+    MODEL,
+    OUTPUT,
+    click.option("-t", "--type", metavar="BF16|F16|F32", help="[default: the source's type]"),
+    SPLIT_MAX_SIZE,
+    ADAPTER_BASE,
+)
+command(
+    "imatrix",
+    "Collect an importance matrix.",
+    MODEL,
+    OUTPUT,
+    *CALIBRATION,
+    click.option("--in-file", "in_files", multiple=True, metavar="FILE", help="Add this imatrix to the result."),
+    IMATRIX_FORMAT,
+    ADAPTER_BASE,
+    DEVICE,
+)
+command(
+    "quantize",
+    "Write one quantized file.",
+    MODEL,
+    click.option("-t", "--type", "preset", metavar="PRESET", help="Such as Q4_K_M."),
+    click.option("-o", "--output", metavar="FILE", help="The file to write."),
+    click.option("--effort", metavar="|".join(EFFORTS), help="[default: fast; best with --size or --bpw]"),
+    click.option("--imatrix", metavar="FILE", help="An importance matrix, in place of calibration text."),
+    *CALIBRATION,
+    click.option("--size", metavar="BYTES", help="Give the best file of at most this size, such as 4.2GB."),
+    click.option("--bpw", type=float, help="Give the best file of at most this many bits per weight."),
+    click.option("--tensor-type", multiple=True, metavar="REGEX=TYPE", help="Give the matching tensors this type."),
+    click.option("--recipe", "--tensor-type-file", metavar="FILE", help="Take such rules from this file's lines."),
+    click.option("--save-recipe", metavar="FILE", help="Save the chosen types as a recipe."),
+    click.option("--output-tensor-type", metavar="TYPE", help="Of the matrix that gives the logits."),
+    click.option("--token-embedding-type", metavar="TYPE", help="Of the embedding."),
+    click.option("--leave-output-tensor", is_flag=True, help="Keep output.weight as it is."),
+    click.option("--pure", is_flag=True, help="Give every tensor the preset's base type."),
+    click.option("--allow-requantize", is_flag=True, help="Accept a source that is already quantized."),
+    click.option("--override-kv", multiple=True, metavar="KEY=[TYPE:]VALUE", help="Set a metadata key."),
+    SPLIT_MAX_SIZE,
+    click.option("--dry-run", is_flag=True, help="Print the types and sizes, and write no model."),
+    ADAPTER_BASE,
+    DEVICE,
+)

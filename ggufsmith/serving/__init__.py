@@ -1,0 +1,1 @@
+"""An HTTP server with OpenAI's and llama.cpp's endpoints."""

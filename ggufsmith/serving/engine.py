@@ -1,0 +1,84 @@
+"""The loaded model, and the one thread that runs it. Requests take turns, so none can change another's answer."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from ggufsmith.core.errors import InputError
+from ggufsmith.core.threads import use_threads
+from ggufsmith.runtime.architecture import architecture_of
+from ggufsmith.runtime.embedding import Embedder
+from ggufsmith.runtime.generation.generator import Generator
+from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
+from ggufsmith.source import Source, weights_of
+
+QUEUE_LIMIT = 64
+
+Json = dict[str, Any]
+
+
+class Abandoned(Exception):
+    """The client has left."""
+
+
+@dataclass(frozen=True)
+class Done:
+    result: Json | None  # None after a stream
+
+
+@dataclass
+class Call:
+    """`send` gets any parts of a stream, and then a `Done` or an exception."""
+
+    work: Callable[["Call"], Json | None]
+    send: Callable[[Json | Done | Exception], object]
+    abandoned: bool = False
+    created: int = field(default_factory=lambda: int(time.time()))
+
+    def check(self, progress: float = 0) -> None:
+        if self.abandoned:
+            raise Abandoned
+
+
+class Engine:
+    def __init__(self, source: Source, context: int | None, threads: int | None, started: float) -> None:
+        self.name, self.model, self._threads = source.name, weights_of(source), threads
+        self.model = replace(self.model, source=source.name)  # clients see errors, and are not shown paths
+        generates = architecture_of(self.model).kind != "encoder"
+        self._generator = Generator(self.model, context, started) if generates else None
+        self.tokenizer = self._generator.tokenizer if self._generator else Tokenizer(self.model)
+        self.embedder = Embedder(self.model, self.tokenizer, self._generator.context if self._generator else context)
+        self._calls = queue.Queue[Call | None](QUEUE_LIMIT)
+        self._current: Call | None = None
+        threading.Thread(target=self._work, daemon=True).start()
+
+    @property
+    def generator(self) -> Generator:
+        if self._generator is None:
+            raise InputError(f"{self.name}: an encoder cannot generate text")
+        return self._generator
+
+    def submit(self, call: Call) -> None:
+        """Raises `queue.Full` past the limit."""
+        self._calls.put_nowait(call)
+
+    def close(self) -> None:
+        for call in (*list(self._calls.queue), self._current):
+            if call:
+                call.abandoned = True
+        self._calls.put(None)
+
+    def _work(self) -> None:
+        with use_threads(self._threads):
+            while call := self._calls.get():
+                self._current = call
+                try:
+                    call.check()
+                    call.send(Done(call.work(call)))
+                except Exception as error:  # the client is told, and the next one is served
+                    with suppress(RuntimeError):  # unless the server has stopped
+                        call.send(error)

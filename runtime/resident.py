@@ -1,0 +1,77 @@
+"""Weight matrices kept in memory for generation, in about as few bytes as their file has."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from ggufsmith.core.model import Bytes, Floats, Ints, Tensor, Type, row_bytes
+from ggufsmith.core.threads import parallel_map
+from ggufsmith.quant.formats import FORMATS, SPAN
+from ggufsmith.runtime.isa import kernels
+from ggufsmith.runtime.matrix import Scheme, aligned_zeros, read_rows
+from ggufsmith.runtime.program import call
+
+if TYPE_CHECKING:
+    from ggufsmith.runtime._kernels import Team
+
+
+@dataclass(frozen=True)
+class Strip:
+    """How the rows of one vector are stored. `stream.pxi` has the layout."""
+
+    type: Type
+    bits: int  # of a code
+    sub: int  # columns that share a scale; 0 for floats
+    lowest: int
+    has_offset: bool
+    words: int  # in each row, of codes
+    halves: int  # of scales and offsets
+    size: int  # bytes in all
+
+
+@cache
+def _layout(type: Type, columns: int, lanes: int) -> tuple[Strip, Scheme]:
+    padded = columns + -columns % 32
+    if (format := FORMATS.get(type)) is None:
+        words = row_bytes(type, padded) // 4
+        return Strip(type, 0, 0, 0, False, words, 0, 4 * lanes * (1 + words)), Scheme(columns, 1, SPAN, SPAN, False)
+    bits = next(bits for bits in (4, 5, 6, 8) if format.top_height < 1 << bits)
+    words, halves = padded // 32 * bits, columns // format.sub * (1 + format.has_offset)
+    size = 4 * lanes * (1 + words + -(-halves // 2))
+    strip = Strip(type, bits, format.sub, format.lowest, format.has_offset, words, halves, size)
+    return strip, Scheme(columns, 4, format.sub, format.block, True)
+
+
+@dataclass(frozen=True)
+class Resident:
+    strip: Strip
+    scheme: Scheme
+    rows: int
+    strips: Bytes  # (experts, strips, bytes)
+
+    @staticmethod
+    def pack(tensor: Tensor) -> "Resident":
+        lanes, height = kernels.LANE_COUNT, tensor.rows // tensor.matrices
+        strip, scheme = _layout(tensor.type, tensor.columns, lanes)
+        strips = aligned_zeros((tensor.matrices, -(-height // lanes), strip.size))
+        matrices = [tensor.select_rows(expert * height, height) for expert in range(tensor.matrices)]
+
+        def fill(task: tuple[int, slice]) -> None:
+            expert, rows = task
+            part = strips[expert, rows.start // lanes : -(-rows.stop // lanes)]
+            kernels.pack_strips(
+                strip, FORMATS.get(tensor.type), read_rows(matrices[expert], rows), tensor.columns, part
+            )
+
+        parallel_map(fill, [(expert, rows) for expert, matrix in enumerate(matrices) for rows in matrix.row_slices()])
+        return Resident(strip, scheme, height, strips)
+
+    def __call__(self, x: Floats, expert: Ints, team: "Team | None") -> Floats:
+        """`expert` holds one number, which a recorded pass may change."""
+        if x.shape[1] != self.scheme.columns or expert.shape != (1,):
+            raise ValueError(f"{x.shape} inputs for a matrix of {self.scheme.columns} columns")
+        out = np.empty((len(x), self.rows), np.float32)
+        call(kernels.Streamer(self.strip, self.scheme, self.strips, expert, x, out, team).run)
+        return out

@@ -1,0 +1,69 @@
+"""The GPU back end, on torch's CPU device, against the kernels."""
+
+import numpy as np
+import pytest
+
+import ggufsmith
+from ggufsmith.core.reader import read_gguf
+from ggufsmith.quant.imatrix_files import read_imatrix
+from ggufsmith.runtime import ops
+from ggufsmith.runtime.backend import Attention
+from ggufsmith.stages.machine import use_machine
+
+SHORT = {"chunks": 8, "context": 64}
+
+
+@pytest.fixture
+def without_kernels(monkeypatch):
+    """Call it, and the operations that the back end takes over fail if they run on the CPU."""
+
+    def remove():
+        for name in ("runtime.ops.kernels.multiply", "runtime.ops.kernels.attend", "quant.algebra._Lapack"):
+            monkeypatch.setattr(f"ggufsmith.{name}", None)
+
+    return remove
+
+
+@pytest.mark.parametrize(("name", "preset"), [("granitemoe", "Q4_K_M"), ("gemma2", "Q8_0"), ("rwkv6", "F16")])
+def test_evaluation_and_calibration(converted, text, tmp_path, without_kernels, name, preset):
+    def results(device):
+        imatrix = ggufsmith.imatrix(converted(name), tmp_path / device, text, device=device, **SHORT)
+        return read_imatrix(imatrix.path), ggufsmith.evaluate(file, text, base=converted(name), device=device, **SHORT)
+
+    file = ggufsmith.quantize(converted(name), preset, tmp_path / "file").path
+    imatrix, scores = results("cpu")
+    without_kernels()
+    other_imatrix, other = results("torch")
+    assert other.base_perplexity == pytest.approx(scores.base_perplexity, 1e-5)
+    assert other.perplexity == pytest.approx(scores.perplexity, 5e-3)
+    assert other.kld == pytest.approx(scores.kld, 0.1, 1e-6)
+    for key, entry in imatrix.entries.items():
+        assert np.abs(other_imatrix.entries[key].sums / entry.sums - 1).mean() < 0.01
+
+
+@pytest.mark.parametrize(("name", "effort"), [("llama", "best"), ("granitemoe", "tuned")])
+def test_tuning(converted, tmp_path, without_kernels, name, effort):
+    def divergence(device):
+        options = {"effort": effort, "device": device, "chunks": 32, "context": 64}
+        file = ggufsmith.quantize(converted(name), "Q3_K_M", tmp_path / device, **options).path
+        assert read_gguf(file).metadata["ggufsmith.effort"] == effort
+        return ggufsmith.evaluate(file, base=converted(name), chunks=32, context=64, device=device).kld
+
+    expected = divergence("cpu")
+    without_kernels()
+    assert divergence("torch") == pytest.approx(expected, 0.1)
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_segments(causal):
+    q, k, v = (np.random.default_rng(i).standard_normal((60, 8 * n), np.float32) for i, n in enumerate((4, 2, 2)))
+    how = Attention(np.array([(11, 0), (6, 11), (9, 11), (4, 0)]), 8, 0.3, 12, 2.0, causal)
+    with use_machine(1, "torch"):
+        theirs = ops.attend(q, k, v, how)
+    np.testing.assert_allclose(theirs, ops.attend(q, k, v, how), atol=1e-5)
+
+
+def test_a_device_that_is_not_there(converted):
+    with pytest.raises(ggufsmith.InputError, match="cannot use the device cuda:99"):
+        ggufsmith.evaluate(converted("llama"), device="cuda:99")
+    assert ggufsmith.info().devices[-1] == "torch"
