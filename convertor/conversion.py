@@ -18,7 +18,7 @@ from ggufsmith.convertor.weights import adapter as peft
 from ggufsmith.convertor.weights import fp8
 from ggufsmith.convertor.weights.checkpoint import Checkpoint
 from ggufsmith.convertor.weights.files import weight_files
-from ggufsmith.core.errors import InputError
+from ggufsmith.core.errors import MALFORMED, InputError, blame
 from ggufsmith.core.files import read_json, read_optional_json
 from ggufsmith.core.model import Model, Tensor
 
@@ -57,11 +57,14 @@ def convert_checkpoint(source: str, weights: bool = True, adapter_base: str | No
     family, config = found.family, read.config
 
     folder = next((f for f in folders if any(any(f.glob(name)) for name in VOCABULARY_FILES)), base.folder)
-    settings, rows = Settings.read(folder, family.dialect), config.size("vocab_size")
-    vocabulary = read_vocabulary(folder, settings, rows)
-    stops = stop_ids(vocabulary, settings, config, generation)
-    metadata |= {f"{family.architecture}.{key}": value for key, value in family.keys(config).items()}
-    metadata |= tokenizer_keys(vocabulary, settings, config, stops, rows)
+    with blame(f"{source}: a value in its tokenizer files is of the wrong kind", *MALFORMED):
+        settings, rows = Settings.read(folder, family.dialect), config.size("vocab_size")
+        vocabulary = read_vocabulary(folder, settings, rows)
+        stops = stop_ids(vocabulary, settings, config, generation)
+        metadata |= {f"{family.architecture}.{key}": value for key, value in family.keys(config).items()}
+        metadata |= tokenizer_keys(vocabulary, settings, config, stops, rows)
+        for value in metadata.values():  # JSON can spell half a character
+            "".join(value if isinstance(value, list | str) else ()).encode(errors="surrogateescape")
 
     differences = family.differences(config) + rope_differences(config)
     if found.text_only:

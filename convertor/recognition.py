@@ -7,7 +7,7 @@ from ggufsmith.convertor.config import Config
 from ggufsmith.convertor.families import FAMILIES
 from ggufsmith.convertor.family import Family
 from ggufsmith.convertor.weights.fp8 import refuse_other_methods
-from ggufsmith.core.errors import Unsupported
+from ggufsmith.core.errors import MALFORMED, Unsupported, blame
 from ggufsmith.core.files import read_json
 
 # Multimodal model types that run a text model unchanged, with the type that it has by default.
@@ -38,8 +38,10 @@ class Recognised:
 
 def check_supported(folder: Path) -> None:
     """Refuses what the config rules out, before any weights are read or downloaded."""
-    found = recognise(folder)
-    found.family.keys(found.config)
+    with blame(f"{folder / 'config.json'}: a value is of the wrong kind", *MALFORMED):
+        found = recognise(folder)
+        found.family.keys(found.config)
+        found.family.differences(found.config)
 
 
 def recognise(folder: Path) -> Recognised:

@@ -1,3 +1,3 @@
-from ggufsmith.cli import main
+from ggufsmith.cli import start
 
-main()
+start()

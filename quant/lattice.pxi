@@ -19,7 +19,6 @@ cdef struct Finder:  # a `search.PointSearch`
     const float* guesses
     float levels[8]
     const uint8_t* heights
-    float gain
 
 
 cdef struct Run:  # one sub-block, in the order in which its columns are visited
@@ -46,7 +45,6 @@ cdef Finder read_finder(search):
         s.steps, s.sums, s.minimums = <const uint16_t*><const char*>steps, search.circuit.sums, search.circuit.minimums
         s.answers = len(steps) // 4 - s.sums - s.minimums
         s.guesses, s.n_guesses = <const float*><const char*>guesses, len(guesses) // 4
-        s.gain = search.gain
         for index, level in enumerate(search.lattice.levels):
             s.levels[index] = level
     return s
@@ -245,4 +243,4 @@ cdef void fit_points(const Layout* f, const Finder* s, const vf* x, const float*
         run = Run(x + i * f.sub, NULL, costs + i * f.sub, places + i * f.sub, f.sub)
         sums = choose_points(f, s, &run, scales[i], 1, span)
         xq, qq = xq + sums.xq, qq + sums.qq
-    span.d[0] = storable(maximum(quotient(xq, qq), splat(0)) * splat(s.gain / f.unit))
+    span.d[0] = storable(maximum(quotient(xq, qq), splat(0)) * splat(1 / f.unit))

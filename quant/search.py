@@ -30,7 +30,6 @@ class PointSearch:
     circuit: Circuit
     heights: bytes  # of the levels above the first
     guesses: bytes  # float32: the top level, over the geometric mean of a sub-block's peak and its RMS
-    gain: float  # on the least-squares `d`, which shrinks the weights
 
 
 @dataclass(frozen=True)
@@ -66,15 +65,15 @@ _ENDS = {
     Type.Q4_1: ((0, 15), (0.25, 15.5), (-0.5, 15), (1, 15), (-0.25, 15.5), (0.75, 14), (-0.5, 14.75), (-0.75, 15.5)),
     Type.Q5_1: ((0, 31), (0.75, 31.25), (1, 30), (-0.5, 31), (0, 31.5), (1, 30.75), (0.25, 30.25), (-1, 31)),
 }
-# Lattices: the guesses and the gain of a `PointSearch`.
+# Lattices: the guesses of a `PointSearch`.
 _POINTS = {
-    Type.IQ3_S: ((1.4, 1.7), 1.0),
-    Type.IQ3_XXS: ((1.4, 1.7), 1.0),
-    Type.IQ2_S: ((1.1, 1.4), 1.0),
-    Type.IQ2_XS: ((1.1, 1.4), 1.0),
-    Type.IQ2_XXS: ((1.1, 1.4), 1.0),
-    Type.IQ1_M: ((0.6, 0.8, 1.0, 1.3), 1.0),
-    Type.IQ1_S: ((0.6, 0.8, 1.0, 1.3), 1.0),
+    Type.IQ3_S: (1.4, 1.7),
+    Type.IQ3_XXS: (1.4, 1.7),
+    Type.IQ2_S: (1.1, 1.4),
+    Type.IQ2_XS: (1.1, 1.4),
+    Type.IQ2_XXS: (1.1, 1.4),
+    Type.IQ1_M: (0.6, 0.8, 1.0, 1.3),
+    Type.IQ1_S: (0.6, 0.8, 1.0, 1.3),
 }
 
 
@@ -87,9 +86,8 @@ def search_for(type: Type) -> Search:
     format = FORMATS[type]
     heights = format.level_table
     if lattice := format.lattice:
-        guesses, gain = _POINTS[type]
         heights = bytes(level - lattice.levels[0] for level in lattice.levels).ljust(16, b"\0")
-        points = PointSearch(lattice, circuit_for(lattice), heights, np.array(guesses, np.float32).tobytes(), gain)
+        points = PointSearch(lattice, circuit_for(lattice), heights, np.array(_POINTS[type], np.float32).tobytes())
         return Search(format, Grid(0, 0, b""), Grid(0, 0, b""), points)
     codes = Grid(
         format.lowest,

@@ -16,35 +16,31 @@ cdef struct Tokens:  # rounded activations, in whole tiles
 
 cdef void multiply_panel(const Scheme* s, const vi* panel, const Tokens* a, vf* out) noexcept nogil:
     """out (tokens, PANEL_VECTORS) += the tokens times one panel."""
-    cdef const vf* scales = <const vf*>panel + s.words * PANEL_VECTORS
+    cdef const vi* scales = panel + s.words * PANEL_VECTORS
     cdef Py_ssize_t steps = s.group // s.per_word, start = 0, count, t, line
     cdef Py_ssize_t ahead = min(DEPTH * PANEL // 16 // a.tiles + 1, 32)
     cdef Operands p
     cdef vf* target
-    p.a_stride = a.stride
+    cdef vi totals[TOKENS * PANEL_VECTORS]
+    p.a_stride, p.groups_per_block, p.totals = a.stride, s.groups_per_block, totals
     while start < s.words:
         count = min(s.words - start, DEPTH)
         p.steps = min(steps, count)  # the last group of F16 or BF16 may be short, and goes alone
         p.groups = count // p.steps
-        p.w, p.w_scales = panel + start * PANEL_VECTORS, scales + start // steps * PANEL_VECTORS
+        p.w, p.w_scales = panel + start * PANEL_VECTORS, scales + scales_before(s, start // steps) * PANEL_VECTORS
         for t in range(a.tiles):
             p.a = a.words + t * TOKENS * a.stride + start
             p.a_scales = a.scales + (t * s.groups + start // steps) * TOKENS
             target = out + t * TOKENS * PANEL_VECTORS
             for line in range(t * ahead, (t + 1) * ahead):  # each tile fetches its share of the next weights
                 prefetch(<const uint8_t*>(p.w + count * PANEL_VECTORS) + 64 * line)
-            if s.per_word == 1:
-                tile(<OneFloat*>NULL, &p, target, PANEL_VECTORS)
-            elif s.per_word == 2:
-                tile(<TwoShorts*>NULL, &p, target, PANEL_VECTORS)
-            else:
-                tile(<FourBytes*>NULL, &p, target, PANEL_VECTORS)
+            any_tile(s.per_word, &p, target, PANEL_VECTORS)
         start += p.groups * p.steps
-    if s.per_word == 4:
+    if s.has_offsets:
         for t in range(a.tiles):
             float_tile(
-                scales + s.groups * PANEL_VECTORS, a.sums + t * TOKENS * s.groups, s.groups, s.groups,
-                out + t * TOKENS * PANEL_VECTORS, PANEL_VECTORS,
+                scales + scales_before(s, s.groups) * PANEL_VECTORS, a.sums + t * TOKENS * s.groups, s.groups,
+                s.groups, out + t * TOKENS * PANEL_VECTORS, PANEL_VECTORS,
             )
 
 
@@ -66,10 +62,12 @@ def multiply(
             shape_tiles(s.group // 4)
         for t in range(padded):
             round_token(
-                &s, &x[min(t, n - 1), 0], <uint8_t*>(a.words + t * stride),
+                &s, &x[min(t, n - 1), 0], BYTE_BIAS, <uint8_t*>(a.words + t * stride),
                 a.scales + t // TOKENS * TOKENS * s.groups + t % TOKENS, TOKENS, a.sums + t * s.groups,
             )
         for panel in range(round_up(rows, PANEL) // PANEL):
+            for t in range(n):
+                prefetch(&out[t, panel * PANEL])
             memset(results, 0, 4 * padded * PANEL)
             multiply_panel(&s, <const vi*>&panels[panel, 0, 0], &a, results)
             for t in range(n):

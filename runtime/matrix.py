@@ -25,8 +25,10 @@ class Scheme:
     columns: int
     per_word: int  # 1 float, 2 int16 or 4 bytes
     group: int  # columns that share a weight scale
-    block: int  # columns that share an activation scale
-    rounds_to_bytes: bool  # activations get 8 bits, as llama.cpp gives them for quantized weights
+    block: int = 0  # columns of activations that are rounded to 8 bits together, as llama.cpp does; 0 for none
+    centre: int = 0  # the level that a byte of 0 stands for
+    has_offsets: bool = False
+    groups_per_block: int = 0  # where their scales are taken as whole multiples of one unit
 
     @property
     def padded(self) -> int:
@@ -43,19 +45,24 @@ class Scheme:
     @property
     def depth(self) -> int:
         """Words in a panel's row: the weights, then any scales, then any offsets."""
-        return self.words + self.groups * (self.per_word // 2)
+        units = self.groups // self.groups_per_block if self.groups_per_block else 0
+        return self.words + self.groups * (self.per_word // 2 + self.has_offsets) + units
 
 
 def scheme_for(type: Type, columns: int, exact: bool) -> Scheme:
-    """F16 and BF16 go through scaled int16, which is twice as fast as F32 and finer than BF16."""
+    """What bytes cannot hold goes through scaled int16, which is faster than F32 and finer than BF16."""
     if (format := FORMATS.get(type)) is None:
-        return Scheme(columns, 1 if exact else 2, SPAN, SPAN, False)
-    top_byte = kernels.TOP_BYTE if kernels.SUMS_ARE_WIDE else 31
-    if format.top_height > (top_byte if format.sub == 32 else 31):
-        return Scheme(columns, 2, format.block, format.block, True)
-    # Where sums are narrow, half of a group's products are summed in 16 bits.
-    whole = top_byte > 31 or format.top_height * 127 * format.sub // 2 < 1 << 15
-    return Scheme(columns, 4, format.sub if whole else format.sub // 2, format.block, True)
+        return Scheme(columns, 1 if exact else 2, SPAN)
+    centre = (format.top_height + 1) // 2 * format.has_offset
+    if kernels.SUMS_ARE_WIDE:
+        return Scheme(columns, 4, format.sub, format.block, centre, format.has_offset)
+    reach = max(centre - format.lowest, format.lowest + format.top_height - centre)
+    for group in (format.sub, 8):
+        if reach * 127 * group // 2 < 1 << 15 and reach <= 64:  # half of a group's products are summed in 16 bits
+            return Scheme(
+                columns, 4, group, format.block, centre, format.has_offset, SPAN // group * (format.block == SPAN)
+            )
+    return Scheme(columns, 2, SPAN, format.block)
 
 
 def pack(tensor: Tensor, exact: bool = True) -> Product:

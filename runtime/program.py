@@ -8,7 +8,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
-from typing import ParamSpec
+from typing import Any, ParamSpec
+
+import numpy as np
+
+from ggufsmith.runtime.isa import kernels
 
 Program = list[Callable[[], None]]
 Arguments = ParamSpec("Arguments")
@@ -19,7 +23,8 @@ _program: ContextVar[Program | None] = ContextVar("program", default=None)
 def call(kernel: Callable[Arguments, None], *arguments: Arguments.args, **named: Arguments.kwargs) -> None:
     kernel(*arguments, **named)
     if (program := _program.get()) is not None:
-        program.append(partial(kernel, *arguments, **named))
+        views: Any = [kernels.view_of(value) if isinstance(value, np.ndarray) else value for value in arguments]
+        program.append(partial(kernel, *views, **named))
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """Weight matrices kept in memory for generation, in about as few bytes as their file has."""
 
+import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING
@@ -26,8 +28,8 @@ class Strip:
     sub: int  # columns that share a scale; 0 for floats
     lowest: int
     has_offset: bool
-    words: int  # in each row, of codes
-    halves: int  # of scales and offsets
+    pace: int  # bytes for each 32 columns
+    halves: int  # scales and offsets in each row
     size: int  # bytes in all
 
 
@@ -35,13 +37,29 @@ class Strip:
 def _layout(type: Type, columns: int, lanes: int) -> tuple[Strip, Scheme]:
     padded = columns + -columns % 32
     if (format := FORMATS.get(type)) is None:
-        words = row_bytes(type, padded) // 4
-        return Strip(type, 0, 0, 0, False, words, 0, 4 * lanes * (1 + words)), Scheme(columns, 1, SPAN, SPAN, False)
+        return Strip(type, 0, 0, 0, False, 0, 0, lanes * (4 + row_bytes(type, padded))), Scheme(columns, 1, SPAN)
     bits = next(bits for bits in (4, 5, 6, 8) if format.top_height < 1 << bits)
-    words, halves = padded // 32 * bits, columns // format.sub * (1 + format.has_offset)
-    size = 4 * lanes * (1 + words + -(-halves // 2))
-    strip = Strip(type, bits, format.sub, format.lowest, format.has_offset, words, halves, size)
-    return strip, Scheme(columns, 4, format.sub, format.block, True)
+    halves = 32 // format.sub * (1 + format.has_offset)
+    pace, groups = lanes * (4 * bits + 2 * halves), columns // 32
+    size = 4 * lanes + groups * pace + groups * pace % (4 * lanes)  # whole vectors
+    strip = Strip(type, bits, format.sub, format.lowest, format.has_offset, pace, groups * halves, size)
+    return strip, Scheme(columns, 4, format.sub, format.block, has_offsets=True)
+
+
+def _shape(tensor: Tensor) -> tuple[int, int, int]:
+    strip, _ = _layout(tensor.type, tensor.columns, kernels.LANE_COUNT)
+    return tensor.matrices, -(-tensor.rows // tensor.matrices // kernels.LANE_COUNT), strip.size
+
+
+def resident_size(tensors: Iterable[Tensor]) -> int:
+    return sum(math.prod(_shape(tensor)) for tensor in tensors)
+
+
+def pack_resident(tensors: Sequence[Tensor]) -> list["Resident"]:
+    """In one allocation, which the system can give large pages."""
+    ends = np.cumsum([resident_size([tensor]) for tensor in tensors])
+    places = np.split(aligned_zeros((int(ends[-1]),)), ends[:-1])
+    return parallel_map(lambda pair: Resident.pack(*pair), zip(tensors, places, strict=True))
 
 
 @dataclass(frozen=True)
@@ -52,10 +70,10 @@ class Resident:
     strips: Bytes  # (experts, strips, bytes)
 
     @staticmethod
-    def pack(tensor: Tensor) -> "Resident":
+    def pack(tensor: Tensor, place: Bytes) -> "Resident":
         lanes, height = kernels.LANE_COUNT, tensor.rows // tensor.matrices
         strip, scheme = _layout(tensor.type, tensor.columns, lanes)
-        strips = aligned_zeros((tensor.matrices, -(-height // lanes), strip.size))
+        strips = place.reshape(_shape(tensor))
         matrices = [tensor.select_rows(expert * height, height) for expert in range(tensor.matrices)]
 
         def fill(task: tuple[int, slice]) -> None:

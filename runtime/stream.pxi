@@ -1,20 +1,22 @@
 # Products for generation, where every token reads all the weights and their size is the cost.
 #
-# LANES rows are stored together: a power of two for each row, then the codes in as few bits as they
-# need, then the scales in F16. A token's result does not depend on the tokens that go with it.
-from ggufsmith.core.simd cimport load_halves, prefetch_near, shift_shorts
+# LANES rows are stored together: a power of two for each row and then, for each 32 columns, the codes in
+# as few bits as they need and the scales in F16. A token's result does not depend on the tokens with it.
+from libc.string cimport memcpy
+
+from ggufsmith.core.simd cimport BYTE_TOP, load_halves, prefetch_near, shift_shorts
 from ggufsmith.quant.layout cimport BF16, F32
 
 
 cdef enum:
     QUAD = 4  # tokens that share one decoding of the weights
-    AHEAD = 1024  # bytes
+    AHEAD = 2048  # bytes
 
 
 cdef struct Strip:  # a `resident.Strip`
     int type, bits, sub, lowest
     bint has_offset
-    Py_ssize_t words, halves, size
+    Py_ssize_t pace, halves, size
 
 
 cdef struct Streaming:
@@ -62,27 +64,33 @@ ctypedef fused Bits:
 
 cdef Strip read_strip(strip):
     return Strip(
-        strip.type, strip.bits, strip.sub, strip.lowest, strip.has_offset, strip.words, strip.halves, strip.size
+        strip.type, strip.bits, strip.sub, strip.lowest, strip.has_offset, strip.pace, strip.halves, strip.size
     )
 
 
-cdef inline vi codes_at(const Bits* _bits, const vi* words, int k) noexcept nogil:
+cdef inline vi word_at(const uint8_t* words, int k) noexcept nogil:
+    return bits_of(load(words + k * sizeof(vi)))
+
+
+cdef inline vi codes_at(const Bits* _bits, const uint8_t* words, int k) noexcept nogil:
     """Columns 4k to 4k + 3 of 32. Below 8 bits, the top bits follow four words of nibbles."""
     cdef vi low
     if Bits is Of8:
-        low = words[k]
+        low = word_at(words, k)
     else:
-        low = words[k >> 1] >> (4 * (k & 1)) & 0x0f0f0f0f
+        low = word_at(words, k >> 1) >> (4 * (k & 1)) & 0x0f0f0f0f
     if Bits is Of5:
-        low |= shift_shorts(words[4], 4 - k) & 0x10101010
+        low |= shift_shorts(word_at(words, 4), 4 - k) & 0x10101010
     elif Bits is Of6:
-        low |= shift_shorts(words[4 + (k >> 2)], 4 - 2 * (k & 3)) & 0x30303030
+        low |= shift_shorts(word_at(words, 4 + (k >> 2)), 4 - 2 * (k & 3)) & 0x30303030
     return low
 
 
-cdef inline void store_codes(int bits, const vi* codes, vi* words) noexcept nogil:
-    """The inverse of `codes_at`, into zeroed words."""
+cdef inline void store_codes(int bits, const vi* codes, uint8_t* out) noexcept nogil:
+    """The inverse of `codes_at`."""
+    cdef vi words[8]
     cdef int k, top = bits - 4
+    memset(words, 0, sizeof(words))
     for k in range(8):
         if bits == 8:
             words[k] = codes[k]
@@ -90,6 +98,7 @@ cdef inline void store_codes(int bits, const vi* codes, vi* words) noexcept nogi
         words[k >> 1] |= (codes[k] & 0x0f0f0f0f) << (4 * (k & 1))
         if top:
             words[4 + k * top // 8] |= (codes[k] >> 4 & 0x0f0f0f0f) << (k * top % 8)
+    memcpy(out, words, bits * sizeof(vi))
 
 
 def pack_strips(strip, format, const uint8_t[:, ::1] source, Py_ssize_t columns, uint8_t[:, ::1] out):
@@ -102,7 +111,7 @@ def pack_strips(strip, format, const uint8_t[:, ::1] source, Py_ssize_t columns,
     cdef vi* words
     cdef Span span
     cdef Rows rows
-    cdef Py_ssize_t index, column, i, at
+    cdef Py_ssize_t index, column, i, at, per_group = s.halves * 32 // columns
     cdef int count
     memset(&f, 0, sizeof(f))
     if format is not None:
@@ -119,7 +128,7 @@ def pack_strips(strip, format, const uint8_t[:, ::1] source, Py_ssize_t columns,
                 for i in range(count // 4 if f.level_table else 0):
                     span.codes[i] = look_up(f.level_table, span.codes[i])
                 for i in range(count // 32):
-                    store_codes(s.bits, span.codes + 8 * i, words + 1 + (column // 32 + i) * s.bits)
+                    store_codes(s.bits, span.codes + 8 * i, <uint8_t*>(words + 1) + (column // 32 + i) * s.pace)
                 for i in range(count // s.sub):
                     at = (column // s.sub + i) * (1 + s.has_offset)
                     scales[at] = sub_scale(&f, &span, i)
@@ -130,7 +139,8 @@ def pack_strips(strip, format, const uint8_t[:, ::1] source, Py_ssize_t columns,
                 peak = maximum(peak, absolute(scales[i]))
             words[0] = (bits_of(peak) & 0x7f800000) - (14 << 23)
             for i in range(s.halves):
-                store_shorts(<uint8_t*>(words + 1 + s.words) + 2 * LANES * i, to_half(scales[i] / from_bits(words[0])))
+                at = i // per_group * s.pace + s.bits * sizeof(vi) + i % per_group * 2 * LANES
+                store_shorts(<uint8_t*>(words + 1) + at, to_half(scales[i] / from_bits(words[0])))
 
 
 cdef void stream_codes(
@@ -139,7 +149,8 @@ cdef void stream_codes(
     cdef int n = sizeof(Together), width = sizeof(Bits), t, k, half
     cdef bint apart = width == 8 and BYTE_TOP < 255  # the two nibbles of each byte
     cdef bint halved = job.strip.sub == 16, has_offset = job.strip.has_offset
-    cdef const uint8_t* halves = <const uint8_t*>(words + 1 + job.strip.words)
+    cdef const uint8_t* place = <const uint8_t*>(words + 1)
+    cdef const uint8_t* halves
     cdef const uint32_t* a = job.a + token * job.stride
     cdef Py_ssize_t subs = job.groups * (1 + halved), at = token * subs, stride = job.stride, _group
     cdef vf row_unit = from_bits(words[0]), lowest = splat(job.strip.lowest), scale, offset
@@ -150,15 +161,15 @@ cdef void stream_codes(
     cdef vi codes, x
     for t in range(n):
         totals[t], sums[t] = splat(0), splat_bits(0)
-    words += 1
     for _group in range(job.groups):
-        for k in range((width * <int>sizeof(vi) + 63) // 64 if n == 1 else 0):
-            prefetch_near(<const uint8_t*>words + AHEAD + 64 * k)
+        for k in range(((width + 1) * <int>sizeof(vi) + 63) // 64 if n == 1 else 0):
+            prefetch_near(place + AHEAD + 64 * k)
+        halves = place + width * sizeof(vi)
         for half in range(2):
             for t in range(n):
                 parts[t] = uppers[t] = splat_bits(0)
             for k in range(4):
-                codes = codes_at(bits, words, 4 * half + k)
+                codes = codes_at(bits, place, 4 * half + k)
                 for t in range(n):
                     x = splat_bits(a[t * stride + 4 * half + k])
                     if apart:
@@ -182,7 +193,7 @@ cdef void stream_codes(
                     )
                     sums[t] = splat_bits(0)
                 halves, at = halves + 2 * LANES * (1 + has_offset), at + 1
-        words, a = words + width, a + 8
+        place, a = halves, a + 8
     for t in range(n):
         out[t] = totals[t] * row_unit
 
@@ -242,6 +253,19 @@ cdef void stream_share(const void* any_job, Py_ssize_t item) noexcept nogil:
             stream_strip(<Of1*>NULL, job, index, token)
 
 
+ctypedef fused View:
+    float[::1]
+    float[:, ::1]
+    float[:, :, ::1]
+    int64_t[::1]
+    int64_t[:, ::1]
+
+
+def view_of(View array):
+    """What a kernel makes of an array on every call, so that a recorded call need not."""
+    return array
+
+
 cdef class Streamer:
     """One product, with its arguments read once, so that it can be run again on what its arrays then hold."""
     cdef Scheme scheme
@@ -259,7 +283,9 @@ cdef class Streamer:
         self.strips, self.expert, self.x, self.out, self.team, self.crew = strips, expert, x, out, team, crew_of(team)
         self.scheme, self.job.strip = read_scheme(scheme), read_strip(strip)
         cdef Streaming* job = &self.job
-        cdef Py_ssize_t shares = 4 * self.crew.size if self.crew else 1
+        cdef Py_ssize_t shares = 1
+        if self.crew:  # each share starts with a wait for memory, so small matrices have few
+            shares = self.crew.size * min(1 + self.strips.shape[1] * job.strip.size // (self.crew.size << 18), 8)
         job.rows, job.tokens, job.groups = self.out.shape[1], self.x.shape[0], self.scheme.padded // 32
         job.share, job.stride = round_up(self.strips.shape[1], shares) // shares, self.scheme.words + 16
         self.scratch = Scratch(job.tokens * (job.stride + 2 * self.scheme.groups))
@@ -275,7 +301,7 @@ cdef class Streamer:
         with nogil:
             for t in range(job.tokens):
                 round_token(
-                    &self.scheme, &self.x[t, 0], <uint8_t*>(job.a + t * job.stride),
+                    &self.scheme, &self.x[t, 0], 0, <uint8_t*>(job.a + t * job.stride),
                     <float*>job.a_scales + t * groups, 1, <float*>job.a_sums + t * groups,
                 )
             share_out(self.crew, stream_share, job, round_up(self.strips.shape[1], job.share) // job.share)

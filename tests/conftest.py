@@ -8,21 +8,11 @@ import pytest
 
 import checkpoints
 import ggufsmith
-from ggufsmith.core._cpu import supported
-from ggufsmith.core.cpu import kernels_for
 from ggufsmith.core.reader import read_gguf
 from ggufsmith.core.writer import write_gguf
 from ggufsmith.source import CALIBRATION_TEXT
+from instruction_sets import isa  # noqa: F401
 from vocabularies import TEMPLATE, VOCAB
-
-
-@pytest.fixture(params=supported())
-def isa(request, monkeypatch):
-    """Runs a test on each instruction set that this machine has."""
-    for package, users in (("quant", ["codec", "feedback"]), ("runtime", ["matrix", "ops", "resident"])):
-        kernels = kernels_for(package, request.param)
-        for user in users:
-            monkeypatch.setattr(f"ggufsmith.{package}.{user}.kernels", kernels)
 
 
 @pytest.fixture(scope="session")

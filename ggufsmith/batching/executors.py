@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ggufsmith.core.errors import InputError, blame
+from ggufsmith.core.process import settle_process
 
 _TRIES = 3  # for a job whose worker dies, as Dask allows
 
@@ -42,8 +43,8 @@ class LocalPool(Executor):
                 if self._closed:
                     raise CancelledError
                 if worker is None:
-                    options = {"initargs": (os.getpid(),), "env": {"OPENBLAS_NUM_THREADS": "1"}}
-                    self._workers.append(worker := ProcessPoolExecutor(1, initializer=_follow, **options))
+                    worker = ProcessPoolExecutor(1, initializer=_follow, initargs=(os.getpid(),))
+                    self._workers.append(worker)
                 try:
                     return worker.submit(function, *arguments, **named).result()
                 except BrokenExecutor:
@@ -62,6 +63,7 @@ def _follow(parent: int) -> None:
             time.sleep(0.2)
         os._exit(1)
 
+    settle_process()
     first_parent = os.getppid()
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=watch, args=(psutil.Process(parent),), daemon=True).start()

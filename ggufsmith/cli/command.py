@@ -37,8 +37,6 @@ def main() -> None:
 
     MODEL is a hub id (with an optional @revision), a folder or a GGUF file.
     """
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # all parallel work runs on our own pool
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # unwind, to remove partial files
 
 
 def command(

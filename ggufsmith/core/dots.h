@@ -1,9 +1,10 @@
 /* Integer dot products, as part of simd.h.
  *
  * add_short_dots(sum, a, b)  adds, in each lane, two products of int16
- * add_byte_dots(sum, u, s)   adds, in each lane, four products of uint8 up to BYTE_TOP and int8
+ * add_byte_dots(sum, u, s)   adds, in each lane, four products of uint8 and int8. Either u is at most
+ *                            BYTE_TOP, or it is an int8 plus BYTE_BIAS and, unless WIDE_SUMS, |s| <= 64.
  * byte_total(sum, factor)    such a sum as int32, times a factor. Unless WIDE_SUMS, it was kept as two
- *                            int16, which the caller must not have let overflow.
+ *                            int16, which may wrap on the way but must fit in the end.
  * tile_dots(w, a, stride, out)  with HAS_TILES: a whole tile of byte sums, over shape_tiles(steps) words */
 
 #if LANES > 4 && (defined(__AVX512VNNI__) || defined(__AVXVNNI__))
@@ -20,8 +21,20 @@ INLINE vi add_byte_dots(vi sum, vi u, vi s) { return (vi)VNNI(dpbusd)((x86_int)s
 #elif LANES > 4
 #define BYTE_TOP 127
 #define WIDE_SUMS 0
-INLINE vi add_short_dots(vi sum, vi a, vi b) { return sum + (vi)X86(madd_epi16)((x86_int)a, (x86_int)b); }
-INLINE vi add_byte_dots(vi sum, vi u, vi s) { return (vi)((vshort)sum + (vshort)X86(maddubs_epi16)((x86_int)u, (x86_int)s)); }
+#if LANES == 8 /* spelled out, so that a tile's sums stay in their registers, of which it needs every one */
+#define ADD_TO(sum, Lanes, instruction, term) __asm__(instruction " %1, %0, %0" : "+x"(sum) : "x"(term))
+#else
+#define ADD_TO(sum, Lanes, instruction, term) sum = (vi)((Lanes)sum + (Lanes)term)
+#endif
+INLINE vi add_short_dots(vi sum, vi a, vi b) {
+    ADD_TO(sum, vi, "vpaddd", X86(madd_epi16)((x86_int)a, (x86_int)b));
+    return sum;
+}
+INLINE vi add_byte_dots(vi sum, vi u, vi s) {
+    ADD_TO(sum, vunsigned_short, "vpaddw", X86(maddubs_epi16)((x86_int)u, (x86_int)s));
+    return sum;
+}
+INLINE vi byte_total(vi sum, uint32_t factor) { return (vi)X86(madd_epi16)((x86_int)sum, X86(set1_epi16)(factor)); }
 
 #elif defined(__aarch64__)
 #define BYTE_TOP 127
@@ -47,13 +60,20 @@ INLINE vi add_short_dots(vi sum, vi a, vi b) {
 }
 INLINE vi add_byte_dots(vi sum, vi u, vi s) {
     vshort even = ((vshort)u & 255) * ((vshort)shift_shorts(s, 8) >> 8);
-    return (vi)((vshort)sum + even + (vshort)shift_shorts(u, -8) * ((vshort)s >> 8));
+    return (vi)((vunsigned_short)sum + (vunsigned_short)(even + (vshort)shift_shorts(u, -8) * ((vshort)s >> 8)));
 }
+INLINE vi byte_total(vi sum, uint32_t factor) { return add_short_dots(splat_bits(0), sum, splat_bits(factor * 0x10001)); }
 #endif
 
-INLINE vi byte_total(vi sum, uint32_t factor) {
-    return WIDE_SUMS ? sum * factor : add_short_dots(splat_bits(0), sum, splat_bits(factor * 0x10001));
-}
+#if defined(__aarch64__)
+#define BYTE_BIAS 0
+#else
+#define BYTE_BIAS 128
+#endif
+INLINE vi negated_byte_sums(vi sum) { return WIDE_SUMS ? -sum : (vi)-(vunsigned_short)sum; }
+#if WIDE_SUMS
+INLINE vi byte_total(vi sum, uint32_t factor) { return sum * factor; }
+#endif
 
 #if defined(__AMX_INT8__)
 #define HAS_TILES 1
@@ -65,7 +85,7 @@ INLINE void shape_tiles(int steps) {
     _tile_loadconfig(&shapes);
 }
 #define TILE_DOT(sums, weights) \
-    _tile_zero(sums); _tile_loadd(weights, (const vi *)w + sums, 256); _tile_dpbsud(sums, 4, weights)
+    _tile_zero(sums); _tile_loadd(weights, (const vi *)w + sums, 256); _tile_dpbusd(sums, 4, weights)
 INLINE void tile_dots(const void *w, const void *a, size_t stride, void *out) {
     __asm__ volatile("" : : "r"(w), "r"(a), "r"(out) : "memory"); /* the intrinsics do not say what they read */
     _tile_loadd(4, a, 4 * stride);

@@ -20,6 +20,10 @@ class Missing(InputError):
     """A model that is neither here nor on the hub."""
 
 
+# What a value of the wrong kind, deep in a user's JSON, comes out as.
+MALFORMED = (TypeError, ValueError, LookupError, AttributeError, OverflowError)
+
+
 @contextmanager
 def blame(source: object, *kinds: type[Exception]) -> Iterator[None]:
     """Report exceptions of these kinds, such as a library's parse errors, as faults of `source`."""

@@ -11,6 +11,7 @@ __all__ = ["MAGIC", "MAX_DIMENSIONS", "SCALARS", "VERSION", "ValueType", "alignm
 MAGIC = b"GGUF"
 VERSION = 3
 MAX_DIMENSIONS = 4
+MAX_ALIGNMENT = 1 << 21
 
 SCALARS: dict[int, np.dtype[np.generic]] = {
     ValueType.UINT8: np.dtype("<u1"),
@@ -29,8 +30,8 @@ SCALARS: dict[int, np.dtype[np.generic]] = {
 
 def alignment_of(model: Model) -> int:
     alignment = model.get("general.alignment", int, 32)
-    if alignment.bit_count() != 1:
-        raise InputError(f"{model.source}: general.alignment is {alignment}, not a power of two")
+    if alignment.bit_count() != 1 or alignment > MAX_ALIGNMENT:
+        raise InputError(f"{model.source}: general.alignment is {alignment}, not a power of two up to {MAX_ALIGNMENT}")
     return alignment
 
 

@@ -45,7 +45,14 @@ cdef dict check_lanes(uint32_t seed):
     simd.store_bytes(&r[10], simd.to_int(x.floats * simd.splat(4)))
     r[11].words = simd.add_short_dots(a.words, a.words, nibbles.words)
     r[12].words = simd.byte_total(simd.add_byte_dots(simd.splat_bits(0), u.words, b.words), 16)
+    r[13].words = simd.negated_byte_sums(
+        simd.add_byte_dots(simd.splat_bits(0), simd.splat_bits(simd.BYTE_BIAS * 0x01010101U), nibbles.words)
+    )
+    r[13].words = simd.add_byte_dots(r[13].words, simd.add_to_bytes(b.words, simd.BYTE_BIAS), nibbles.words)
+    r[13].words = simd.byte_total(r[13].words, 1)
     passed = dict.fromkeys(("arithmetic", "rounding", "tables", "halves", "dots"), True)
+    passed["lanes"] = simd.lane_sum(y.floats) == sum([y.f[i] for i in range(simd.LANES)])
+    passed["lanes"] &= simd.lane_max(x.floats) == max([x.f[i] for i in range(simd.LANES)])
     for i in range(simd.LANES):
         passed["arithmetic"] &= r[0].f[i] == (x.f[i] + 1) * y.f[i] and fabsf(r[1].f[i] - sqrtf(y.f[i])) < 1e-5
         passed["arithmetic"] &= r[2].f[i] == fminf(x.f[i], y.f[i]) and r[3].f[i] == fmaxf(x.f[i], y.f[i])
@@ -57,6 +64,7 @@ cdef dict check_lanes(uint32_t seed):
         passed["dots"] &= <int>(r[11].u[i] - a.u[i]) == (
             a.shorts[2 * i] * nibbles.shorts[2 * i] + a.shorts[2 * i + 1] * nibbles.shorts[2 * i + 1]
         ) and <int>r[12].u[i] == 16 * byte_dot(u.bytes + 4 * i, b.signed_bytes + 4 * i)
+        passed["dots"] &= <int>r[13].u[i] == byte_dot(nibbles.bytes + 4 * i, b.signed_bytes + 4 * i)
     return passed
 
 
@@ -81,7 +89,7 @@ cdef dict check_blocks(uint32_t seed):
             for j in range(16):
                 total = 0
                 for step in range(8):
-                    total += byte_dot(rows[4 * step + i % 4].bytes + 4 * j, tokens[i // 4].signed_bytes + 4 * step)
+                    total += byte_dot(tokens[i // 4].bytes + 4 * step, rows[4 * step + i % 4].signed_bytes + 4 * j)
                 passed["tiles"] &= <int>out[i].u[j] == total
     return passed
 

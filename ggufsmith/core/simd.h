@@ -27,6 +27,7 @@ typedef uint32_t vi __attribute__((vector_size(4 * LANES)));
 typedef int32_t vsigned __attribute__((vector_size(4 * LANES)));
 typedef int16_t vshort __attribute__((vector_size(4 * LANES)));
 typedef uint16_t vunsigned_short __attribute__((vector_size(4 * LANES)));
+typedef uint8_t vbyte __attribute__((vector_size(4 * LANES)));
 typedef int16_t vhalf_width __attribute__((vector_size(2 * LANES)));
 typedef int8_t vquarter_width __attribute__((vector_size(LANES)));
 
@@ -53,8 +54,7 @@ INLINE long atomic_get(long *p) { return __atomic_load_n(p, __ATOMIC_ACQUIRE); }
 INLINE void atomic_set(long *p, long x) { __atomic_store_n(p, x, __ATOMIC_RELEASE); }
 INLINE void atomic_add(long *p, long x) { __atomic_fetch_add(p, x, __ATOMIC_ACQ_REL); }
 INLINE int atomic_replace(long *p, long old, long x) { return __sync_bool_compare_and_swap(p, old, x); }
-INLINE float lane_sum(vf v) { float s = 0; EACH_LANE s += v[i]; return s; }
-INLINE float lane_max(vf v) { float m = v[0]; EACH_LANE m = v[i] > m ? v[i] : m; return m; }
+INLINE vi add_to_bytes(vi v, uint8_t x) { return (vi)((vbyte)v + x); }
 INLINE vf if_less(vf a, vf b, vf yes, vf no) {
     vi mask = (vi)(a < b);
     return (vf)((mask & (vi)yes) | (~mask & (vi)no));
@@ -89,7 +89,11 @@ INLINE vf nearest_within(vf v, int low, int high) { /* integer steps leave the F
                                            X86(set1_epi32)(high)));
 }
 INLINE vi least_of(vi a, vi b) { return (vi)X86(min_epu32)((x86_int)a, (x86_int)b); }
+#ifdef NO_REGISTER_HINTS /* under emulation, a vector fits in no register */
+INLINE vi pinned(vi v) { return v; }
+#else
 INLINE vi pinned(vi v) { __asm__ volatile("" : "+v"(v) : : "memory"); return v; }
+#endif
 INLINE void relax(void) { _mm_pause(); }
 #endif
 
@@ -187,6 +191,23 @@ INLINE vi look_up(const uint8_t *table, vi index) {
 INLINE void transpose(uint8_t *const *rows, size_t offset, vi *out) {
     EACH_LANE for (int j = 0; j < LANES; j++) out[j][i] = ((vi)load(rows[i] + offset))[j];
 }
+#endif
+
+#if LANES == 8
+#define ACROSS(name, step)                                                         \
+    INLINE float name(vf v) {                                                      \
+        __m128 x = step(_mm256_castps256_ps128(v), _mm256_extractf128_ps(v, 1));   \
+        x = step(x, _mm_movehl_ps(x, x));                                          \
+        return step(x, _mm_movehdup_ps(x))[0];                                     \
+    }
+ACROSS(lane_sum, _mm_add_ps)
+ACROSS(lane_max, _mm_max_ps)
+#elif LANES == 16
+INLINE float lane_sum(vf v) { return _mm512_reduce_add_ps(v); }
+INLINE float lane_max(vf v) { return _mm512_reduce_max_ps(v); }
+#else
+INLINE float lane_sum(vf v) { return (v[0] + v[2]) + (v[1] + v[3]); }
+INLINE float lane_max(vf v) { float m = v[0]; EACH_LANE m = v[i] > m ? v[i] : m; return m; }
 #endif
 
 #if LANES != 8

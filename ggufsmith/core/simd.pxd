@@ -7,6 +7,7 @@ cdef extern from "simd.h" nogil:
     enum:
         LANES
         PANEL_VECTORS
+        BYTE_BIAS
         BYTE_TOP
         WIDE_SUMS
         HAS_TILES
@@ -57,6 +58,8 @@ cdef extern from "simd.h" nogil:
     vi shift_shorts(vi v, int up)
     vi add_short_dots(vi sum, vi a, vi b)
     vi add_byte_dots(vi sum, vi u, vi s)
+    vi negated_byte_sums(vi sum)
+    vi add_to_bytes(vi v, uint8_t x)
     vi byte_total(vi sum, uint32_t factor)
     void shape_tiles(int steps)
     void tile_dots(const void* w, const void* a, size_t stride, void* out)

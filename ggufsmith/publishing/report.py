@@ -1,9 +1,12 @@
 """A release's report, and its stored form."""
 
 import math
-from dataclasses import MISSING, dataclass, field, fields
+import re
+from contextlib import suppress
+from dataclasses import dataclass, field, is_dataclass
 from pathlib import Path
-from typing import Any
+from types import NoneType, UnionType
+from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from ggufsmith.checks.check import Check
 from ggufsmith.checks.smoke import Answer
@@ -114,24 +117,29 @@ def read_report(path: Path) -> Report:
     stored = read_json(path)
     if stored.get("report_version") not in (1, REPORT_VERSION):
         raise InputError(f"{path}: not a report, or one from a later ggufsmith")
-    with blame(f"{path}: a damaged report", TypeError, KeyError, AttributeError):
-        stored |= {key: stored[key] and TextUsed(**stored[key]) for key in ("calibration", "evaluation")}
-        stored |= {"source": _file(stored["source"]), "files": list(map(_file, stored["files"]))}
-        report = Report(**stored)
-        if outside := [name for name in report.checksums if Path(name).name != name or name in ("", "..")]:
-            raise InputError(f"{path}: lists {outside[0]!r}, which is outside its folder")
+    with blame(f"{path}: a damaged report", TypeError):
+        report: Report = _typed(Report, stored)
+    if outside := [name for name in report.checksums if not re.fullmatch(r"[\w+][\w.+-]*", name)]:
+        raise InputError(f"{path}: lists {outside[0]!r}, which is no file in its folder")
     return report
 
 
-def _file(stored: dict[str, Any]) -> FileReport:
-    if scores := stored["quality"]:  # JSON has null for NaN
-        kind = Agreement if "cosine" in scores else Evaluation
-        scores |= {
-            field.name: math.nan for field in fields(kind) if field.default is MISSING and scores[field.name] is None
-        }
-        stored["quality"] = kind(**scores)
-    stored |= {
-        "checks": [Check(**c) for c in stored["checks"]],
-        "answers": [Answer(**a) for a in stored.get("answers", [])],
-    }
-    return FileReport(**stored)
+def _typed(kind: Any, value: Any) -> Any:
+    """JSON as the annotated type. It has null for NaN."""
+    origin, arguments = get_origin(kind), get_args(kind)
+    if origin is UnionType:
+        for choice in arguments[::-1]:
+            with suppress(TypeError):
+                return _typed(choice, value)
+    elif is_dataclass(kind) and isinstance(kind, type) and isinstance(value, dict):
+        hints = get_type_hints(kind)
+        return kind(**{key: _typed(hints.get(key, Any), item) for key, item in value.items()})
+    elif origin is list and isinstance(value, list):
+        return [_typed(arguments[0], item) for item in value]
+    elif origin is dict and isinstance(value, dict):
+        return {key: _typed(arguments[1], item) for key, item in value.items()}
+    elif kind is float and type(value) in (int, NoneType):
+        return math.nan if value is None else float(value)
+    elif kind is Any or type(value) is kind or (origin is Literal and value in arguments):
+        return value
+    raise TypeError(f"{value!r:.40} is out of place")

@@ -10,14 +10,14 @@ import numpy as np
 from ggufsmith.core.errors import InputError
 from ggufsmith.core.memory import available_memory
 from ggufsmith.core.model import Floats, Model
-from ggufsmith.core.threads import parallel_map, slices, thread_count, usable_cores
+from ggufsmith.core.threads import slices, thread_count, usable_cores
 from ggufsmith.quant.roles import layer_of, output_name
 from ggufsmith.runtime.architecture import read_hyperparameters
 from ggufsmith.runtime.forward import drive, logits_from, network_for
 from ggufsmith.runtime.isa import kernels
 from ggufsmith.runtime.network import Memory, Network, Site
 from ggufsmith.runtime.program import Program, recording
-from ggufsmith.runtime.resident import Resident
+from ggufsmith.runtime.resident import pack_resident, resident_size
 
 _BATCH = 256  # tokens of a prompt that go through together
 _PATIENCE = 200_000  # looks for work before a helper sleeps: a few milliseconds
@@ -48,22 +48,18 @@ class Session:
     """A token's logits are the same whether it comes alone, in a prompt, or after cached ones."""
 
     def __init__(self, model: Model, context: int) -> None:
-        hp, names = (
-            read_hyperparameters(model),
-            [n for n, t in model.tensors.items() if layer_of(n) >= 0 and t.rows > 1],
-        )
+        hp, head = read_hyperparameters(model), output_name(model)
+        if hp.architecture.kind == "encoder":
+            raise InputError(f"{model.source}: an encoder cannot generate text")
+        tensors = {name: t for name, t in model.tensors.items() if name == head or (layer_of(name) >= 0 and t.rows > 1)}
         self._recurrent = hp.architecture.kind == "rwkv"
         cache = 8 * hp.head_size * (1 if self._recurrent else hp.n_layer * hp.n_head_kv) * context
-        if (size := cache + sum(tensor.nbytes for tensor in model.tensors.values())) > (free := available_memory()):
-            cause = (
-                f"needs {size / 1e9:.1f} GB to generate with a context of {context}, and {free / 1e9:.1f} GB is free"
-            )
-            raise TooLarge(f"{model.source}: {cause}")
-        self.context, self._network, names = context, network_for(model, context), [*names, output_name(model)]
-        if not self._network.has_logits:
-            raise InputError(f"{model.source}: an encoder cannot generate text")
-        self._weights = dict(zip(names, parallel_map(lambda n: Resident.pack(model.tensors[n]), names), strict=True))
-        self._head, size = self._weights[names[-1]], min(thread_count(), usable_cores())
+        if (size := cache + resident_size(tensors.values())) > (free := available_memory()):
+            cause = f"needs {size / 1e9:.1f} GB to generate with a context of {context}"
+            raise TooLarge(f"{model.source}: {cause}, and {free / 1e9:.1f} GB is free")
+        self.context, self._network = context, network_for(model, context)
+        self._weights = dict(zip(tensors, pack_resident(list(tensors.values())), strict=True))
+        self._head, size = self._weights[head], min(thread_count(), usable_cores())
         self._helpers = _Helpers(kernels.Team(size))
         weakref.finalize(self, self._helpers.dismiss)
         for _ in range(size - 1):

@@ -11,7 +11,7 @@ from ggufsmith.quant.formats import FORMATS
 from ggufsmith.runtime import ops
 from ggufsmith.runtime.backend import Attention
 from ggufsmith.runtime.matrix import Matrix
-from ggufsmith.runtime.resident import Resident
+from ggufsmith.runtime.resident import pack_resident
 
 pytestmark = pytest.mark.usefixtures("isa")
 
@@ -35,7 +35,8 @@ def test_quantized_products_round_activations_as_llama_cpp_does(type, extreme):
         w, x = np.abs(w) * 0.01 + np.where(np.arange(w.shape[1]) % 16, 1, -1), np.ones_like(x)
     data = encode(w, type)
     expected = rounded_to_bytes(x, block).astype(float) @ decode(data, type).T
-    np.testing.assert_allclose(Matrix.pack(Tensor.from_bytes(w.shape, type, data))(x), expected, 1e-5, 3e-4)
+    matrix = Matrix.pack(Tensor.from_bytes(w.shape, type, data))
+    np.testing.assert_allclose(matrix(x), expected, *((1e-5, 3e-4) if matrix.scheme.per_word == 4 else (3e-4, 0.03)))
 
 
 @pytest.mark.parametrize("type", FLOAT_TYPES, ids=lambda type: type.name)
@@ -57,7 +58,7 @@ def test_resident_products_do_not_depend_on_the_other_tokens(type, extreme):
     if extreme:
         w, x = np.abs(w) * 0.01 + np.where(np.arange(w.shape[2]) % 16, 1, -1), np.ones_like(x)
     data = encode(w.reshape(42, -1), type)
-    matrix, second = Resident.pack(Tensor.from_bytes(w.shape, type, data)), np.array([1])
+    matrix, second = pack_resident([Tensor.from_bytes(w.shape, type, data)])[0], np.array([1])
     seen, weights = rounded_to_bytes(x, block) if type in FORMATS else x, decode(data, type)[21:]
     error = np.abs((result := matrix(x, second, None)) - seen.astype(float) @ weights.T)
     assert (error <= 1e-3 * np.abs(seen) @ np.abs(weights.T)).all()

@@ -1,6 +1,10 @@
+import hashlib
 import importlib
 import json
+import shutil
 from dataclasses import replace
+from pathlib import Path
+from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -8,8 +12,12 @@ import yaml
 from click.testing import CliRunner
 
 import ggufsmith
+from ggufsmith.checks.smoke import QUESTIONS, SmokeTest
 from ggufsmith.cli import main
+from ggufsmith.core.model import Tensor
 from ggufsmith.core.reader import read_gguf
+from ggufsmith.publishing.report import read_report
+from ggufsmith.quant.tensors import floats_of
 from ggufsmith.source import CALIBRATION_TEXT, EVALUATION_TEXT
 
 DOCUMENTS = ("README.md", "report.json", "SHA256SUMS", "divergence.svg")
@@ -120,3 +128,44 @@ def test_the_bundled_texts_share_no_passage():
     calibration, evaluation = passages(CALIBRATION_TEXT), passages(EVALUATION_TEXT)
     assert not set(calibration) & set(evaluation)
     assert len(set(calibration)) > 0.99 * len(calibration) > 20_000
+
+
+def test_a_release_is_ready_to_publish(llama_cpp, converted, tmp_path):
+    ggufsmith.release(converted("llama"), "Q4_0,Q8_0", tmp_path, split_max_size="700kB", effort="fast", **QUICK)
+    report = ggufsmith.release(converted("llama"), "Q4_0,Q8_0", tmp_path, split_max_size="1.2MB", **QUICK)
+    listed = dict(line.split("  ")[::-1] for line in (tmp_path / "SHA256SUMS").read_text().splitlines())
+    assert listed == {
+        p.name: hashlib.sha256(p.read_bytes()).hexdigest() for p in tmp_path.iterdir() if p.name not in DOCUMENTS
+    }
+    assert list(listed) == ["llama-Q4_0.gguf", *(f"llama-Q8_0-0000{i}-of-00002.gguf" for i in (1, 2)), "llama.imatrix"]
+    assert read_report(tmp_path / "report.json") == report
+    assert {"Q4_0", "Q8_0"} < {node.text for node in ElementTree.parse(tmp_path / "divergence.svg").iter()}
+    assert "| 1 GB        | `llama-Q8_0-00001-of-00002.gguf` |" in (tmp_path / "README.md").read_text("utf-8")
+
+    alone = ggufsmith.imatrix(converted("llama"), tmp_path / "alone", chunks=4, context=64).path
+    assert alone.read_bytes() == (tmp_path / "llama.imatrix").read_bytes()
+    llama_cpp("quantize", "--imatrix", tmp_path / "llama.imatrix", converted("llama"), tmp_path / "theirs", "Q4_0")
+    files = [tmp_path / "theirs", *(tmp_path / file.file for file in report.files)]
+    ranking = ggufsmith.evaluate(files, base=converted("llama"), chunks=24, context=64)
+    assert [entry.model for entry in ranking.files] == list(map(str, files[::-1]))
+    assert ranking.files[1].result == report.files[0].quality
+
+
+def test_a_folder_from_the_first_release_opens_and_is_replaced(converted, tmp_path):
+    shutil.copy(Path(__file__).with_name("report-1.json"), tmp_path / "report.json")
+    old = read_report(tmp_path / "report.json")
+    assert (old.report_version, old.files[0].file, old.files[0].quality.tokens) == (1, "base-Q4_K_M.gguf", 255)
+    assert ggufsmith.release(converted("granite"), "Q8_0", tmp_path, **QUICK).report_version == 2
+
+
+def test_the_smoke_test_fails_a_file_that_runs_on_where_its_source_stops(chat_model):
+    endless = read_gguf(chat_model)
+    first = ggufsmith.chat(chat_model, QUESTIONS[0], temp=0, max_tokens=3).answers[0].ids[-1]
+    stopping = replace(endless, metadata={**endless.metadata, "tokenizer.ggml.eot_token_id": first})
+    muted = floats_of(endless.tensors["output.weight"]).copy()
+    muted[[0, 1, 2]] = 0  # so that sampling never meets a stop token
+    endless = replace(endless, tensors={**endless.tensors, "output.weight": Tensor.from_floats(muted)})
+    check, answers = SmokeTest(stopping).run(stopping)
+    assert (check.status, answers[0].stopped) == ("passed", True)
+    assert SmokeTest(stopping).run(endless)[0].status == "failed"
+    assert SmokeTest(endless).run(endless)[0].status == "skipped"
