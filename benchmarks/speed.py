@@ -1,82 +1,221 @@
 """Times whole processes of ggufsmith and its peers, side by side on the same threads, as a Markdown table."""
 
 import argparse
+import json
+import re
+import shutil
+import subprocess
+import sys
 import tempfile
+import time
+import urllib.request
+from functools import cache
 from pathlib import Path
 
-from peers import GGUFSMITH, divergence, peer, run, save_logits
+from peers import GGUFSMITH, Run, divergence, peer, run, save_logits
 
 import ggufsmith
-from ggufsmith.defaults import EFFORTS
+from ggufsmith.convertor.location import locate
+from ggufsmith.defaults import EFFORTS, RELEASE_PRESETS
 from ggufsmith.source import CALIBRATION_TEXT, EVALUATION_TEXT
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--peer", type=peer, action="append", required=True, help="NAME=FOLDER; llama.cpp first")
+parser.add_argument("--script", type=Path, help="llama.cpp's convert_hf_to_gguf.py")
 parser.add_argument("--model", default="ibm-granite/granite-3.1-1b-a400m-instruct")
-parser.add_argument("--presets", default="Q4_K_M")
-parser.add_argument("--jobs", default="quantize,imatrix,eval", help="of these and efforts")
-parser.add_argument(
-    "--imatrix", type=Path, help="for every side to quantize with; by default ours, of the bundled text"
-)
+parser.add_argument("--jobs", default="quantize:Q4_K_M,imatrix,eval:Q4_K_M", help="JOB or JOB:PRESET, with commas")
+parser.add_argument("--imatrix", type=Path, help="for every side to quantize with; by default ours")
 parser.add_argument("--text", type=Path, default=EVALUATION_TEXT, help="to evaluate on")
-parser.add_argument("--chunks", type=int, default=8, help="for the imatrix, eval and efforts jobs")
-parser.add_argument("--kld-chunks", type=int, default=32, help="to judge the quantized files on; 0 to skip")
-parser.add_argument("--logits", type=Path, help="the base model's KL file; made if it is missing")
-parser.add_argument("--keep", type=Path, help="a folder for the files written; by default a temporary one")
+parser.add_argument("--tasks", type=Path, help="HellaSwag's")
+parser.add_argument("--chunks", type=int, default=4)
+parser.add_argument("--context", type=int, default=512)
+parser.add_argument("--kld-chunks", type=int, default=0, help="to judge each quantized file on")
+parser.add_argument("--keep", type=Path, help="a folder that keeps the models between runs")
 parser.add_argument("--threads", type=int, default=2)
 args = parser.parse_args()
-peers, jobs, threads = dict(args.peer), args.jobs.split(","), args.threads
-judge = args.peer[0][1]
+peers, (first, judge), threads = dict(args.peer), args.peer[0], args.threads
+chunks, scratch = ("--chunks", args.chunks, "-c", args.context), tempfile.TemporaryDirectory(dir=args.keep)
+folder, out = args.keep or Path(scratch.name), Path(scratch.name) / "out.gguf"
 
 
-def compare(job, commands, note=lambda name: ""):
-    """Ours goes first. Rows are printed as they come, and a peer that crashes is shown so."""
-    runs = {name: run(*command, check=name == "ggufsmith") for name, command in commands.items()}
-    for name, done in runs.items():
-        ratio = done.seconds / runs["ggufsmith"].seconds
-        cells = f"{done.seconds:.1f} | {ratio:.1f} | {done.peak_megabytes:.0f} | {note(name)}"
-        print(f"| {job} | {name} | {'failed | | |' if done.status else cells} |", flush=True)
+def ours(*arguments):
+    return [(*GGUFSMITH, *arguments, "-j", threads)]
 
 
-print("| Job | Program | Seconds | Times ours | Peak MB | KL divergence |\n|---|---|---|---|---|---|")
-with tempfile.TemporaryDirectory() as scratch:
-    folder = args.keep or Path(scratch)
-    base, logits = ggufsmith.convert(args.model, folder / "base.gguf").path, args.logits or folder / "base.kld"
-    imatrix = args.imatrix or ggufsmith.imatrix(base, folder / "imatrix.gguf", chunks=64).path
-    legacy = folder / "imatrix.dat"  # the same matrix, in the older form that forks read
-    run(judge / "llama-imatrix", "-m", base, "--in-file", imatrix, "-o", legacy, "--output-format", "dat")
-    if args.kld_chunks and not logits.exists():
-        save_logits(judge, base, args.text, args.kld_chunks, threads, logits)
+def compare(job, sides, note=lambda done: "", warm=()):
+    """Each side is a chain of commands. Rows are printed as they come, and a peer that crashes is shown so."""
+    times = []
+    for name, chain in sides.items():
+        for path in warm:
+            with path.open("rb") as file:
+                while file.read(1 << 24):
+                    pass
+        runs = [run(*command, check=not times) for command in chain]
+        times.append(seconds := sum(done.seconds for done in runs))
+        done = Run(seconds, max(r.peak_megabytes for r in runs), runs[-1].output, any(r.status for r in runs))
+        cells = (
+            "failed | | |"
+            if done.status
+            else f"{seconds:.1f} | {seconds / times[0]:.1f} | {done.peak_megabytes:.0f} | {note(done)}"
+        )
+        print(f"| {job} | {name} | {cells} |", flush=True)
+        for path in out.parent.iterdir():
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
 
-    def judged(name):
-        wanted = args.kld_chunks and name in ("ggufsmith", args.peer[0][0])
-        return f"{divergence(judge, folder / name, logits, threads):.4f}" if wanted else ""
 
-    for preset in args.presets.split(",") if "quantize" in jobs else ():
-        ours = ("quantize", base, "-t", preset, "--imatrix", imatrix, "-o", folder / "ggufsmith", "-j", threads)
-        theirs = {
-            n: (p / "llama-quantize", "--imatrix", imatrix if p == judge else legacy, base, folder / n, preset, threads)
-            for n, p in peers.items()
-        }
-        compare(f"quantize {preset}", {"ggufsmith": (*GGUFSMITH, *ours), **theirs}, judged)
+def checkpoint():
+    return locate(args.model, id, weights=True).folder
 
-    chunks = ("--chunks", args.chunks, "-c", 512)
-    if "imatrix" in jobs:
-        options = ("-f", CALIBRATION_TEXT, "-o", folder / "timed.gguf", *chunks)
-        theirs = {n: (p / "llama-imatrix", "-m", base, *options, "-t", threads, "--no-ppl") for n, p in peers.items()}
-        compare("imatrix", {"ggufsmith": (*GGUFSMITH, "imatrix", base, *options, "-j", threads), **theirs})
-    for preset in args.presets.split(",") if "eval" in jobs else ():
-        file, options = ggufsmith.quantize(base, preset, folder / "timed.gguf").path, ("-f", args.text, *chunks)
-        theirs = {n: (p / "llama-perplexity", "-m", file, *options, "-t", threads) for n, p in peers.items()}
-        compare(f"eval {preset}", {"ggufsmith": (*GGUFSMITH, "eval", file, *options, "-j", threads), **theirs})
-    for preset in args.presets.split(",") if "efforts" in jobs else ():
-        options, timed = ("-f", CALIBRATION_TEXT, *chunks), folder / "timed.gguf"
-        chain = run(judge / "llama-imatrix", "-m", base, *options, "-o", timed, "-t", threads, "--no-ppl").seconds
-        chain += run(judge / "llama-quantize", "--imatrix", timed, base, folder / "out.gguf", preset, threads).seconds
-        print(f"| imatrix and quantize {preset} | {args.peer[0][0]} | {chain:.1f} | | | |")
-        for effort in EFFORTS:
-            done = run(
-                *GGUFSMITH, "quantize", base, "-t", preset, *options, "--effort", effort, "-o", timed, "-j", threads
-            )
-            cells = f"{done.seconds:.1f} | {chain / done.seconds:.2f} | {done.peak_megabytes:.0f}"
-            print(f"| quantize {preset} --effort {effort} | ggufsmith | {cells} | |", flush=True)
+
+@cache
+def model(preset=None):
+    if not (path := folder / f"{preset or 'base'}.gguf").exists():
+        ggufsmith.quantize(model(), preset, path, imatrix=imatrix()) if preset else ggufsmith.convert(args.model, path)
+    return path
+
+
+@cache
+def imatrix(name=first):
+    """Forks read the older form."""
+    if name != first:
+        return ggufsmith.merge(imatrix(), folder / "imatrix.dat").path
+    return args.imatrix or ggufsmith.imatrix(model(), folder / "imatrix.gguf", chunks=args.chunks).path
+
+
+@cache
+def logits():
+    save_logits(judge, model(), args.text, args.kld_chunks, threads, folder / "base.kld")
+    return folder / "base.kld"
+
+
+def script(path):
+    return sys.executable, args.script, checkpoint(), "--outtype", "bf16", "--outfile", path
+
+
+def collect(programs, base, path):
+    return (
+        programs / "llama-imatrix",
+        "-m",
+        base,
+        "-f",
+        CALIBRATION_TEXT,
+        "-o",
+        path,
+        *chunks,
+        "-t",
+        threads,
+        "--no-ppl",
+    )
+
+
+def perplexity(programs, file, *options):
+    return programs / "llama-perplexity", "-m", file, "-t", threads, *options
+
+
+def found(pattern):
+    return lambda done: re.findall(pattern, done.output)[-1]
+
+
+def job_quantize(preset):
+    sides = {"ggufsmith": ours("quantize", model(), "-t", preset, "--imatrix", imatrix(), "-o", out)}
+    sides |= {
+        n: [(p / "llama-quantize", "--imatrix", imatrix(n), model(), out, preset, threads)] for n, p in peers.items()
+    }
+    base = args.kld_chunks and logits()
+    compare(
+        f"quantize {preset}",
+        sides,
+        lambda done: f"KL {divergence(judge, out, base, threads):.4f}" if base else "",
+        [model()],
+    )
+
+
+def job_convert():
+    weights = sorted(checkpoint().glob("*.safetensors"))
+    sides = {"ggufsmith": ours("convert", checkpoint(), "-o", out), "cp": [("cp", "-L", *weights, out.parent)]}
+    compare("convert", sides | ({first: [script(out)]} if args.script else {}), warm=weights)
+
+
+def job_direct(preset):
+    sides, whole = {"ggufsmith": ours("quantize", checkpoint(), "-t", preset, "-o", out)}, out.with_name("whole.gguf")
+    if args.script:
+        sides[first] = [script(whole), (judge / "llama-quantize", whole, out, preset, threads)]
+    compare(f"checkpoint to {preset}", sides, warm=sorted(checkpoint().glob("*.safetensors")))
+
+
+def job_imatrix():
+    sides = {"ggufsmith": ours("imatrix", model(), "-o", out, *chunks)}
+    compare("imatrix", sides | {n: [collect(p, model(), out)] for n, p in peers.items()}, warm=[model()])
+
+
+def job_eval(preset=None):
+    file, options = model(preset), ("-f", args.text, *chunks)
+    sides = {"ggufsmith": ours("eval", file, *options)} | {n: [perplexity(p, file, *options)] for n, p in peers.items()}
+    compare(f"eval {preset or 'base'}", sides, found(r"(?:perplexity {3,}|PPL.* = )([\d.]+)"), [file])
+
+
+def job_hellaswag(preset):
+    file = model(preset)
+    sides = {n: [perplexity(p, file, "--hellaswag", "-f", args.tasks)] for n, p in peers.items()}
+    sides = {"ggufsmith": ours("eval", file, "--hellaswag", args.tasks), **sides}
+    compare(f"HellaSwag {preset}", sides, found(r"(?:HellaSwag  |\n\d+\t)([\d.]+)"), [file])
+
+
+def job_release():
+    """The chain converts, calibrates, quantizes four presets and measures their divergence."""
+    whole, matrix, base = (out.with_name(name) for name in ("whole.gguf", "matrix.dat", "base.kld"))
+    texts = (*chunks, "--eval-file", args.text, "--eval-chunks", args.chunks)
+    sides = {"ggufsmith": ours("release", checkpoint(), "--effort", "fast", *texts, "-o", out.with_name("release"))}
+    for name, programs in peers.items():
+        judged = ("-f", args.text, *chunks, "--kl-divergence-base", base)
+        sides[name] = [script(whole), collect(programs, whole, matrix), perplexity(programs, whole, *judged)]
+        for preset in RELEASE_PRESETS:
+            sides[name].append((programs / "llama-quantize", "--imatrix", matrix, whole, out, preset, threads))
+            sides[name].append(perplexity(programs, out, *judged, "--kl-divergence"))
+    compare("release", sides)
+
+
+def job_efforts(preset):
+    matrix = out.with_name("matrix.gguf")
+    sides = {
+        first: [
+            collect(judge, model(), matrix),
+            (judge / "llama-quantize", "--imatrix", matrix, model(), out, preset, threads),
+        ]
+    }
+    sides |= {e: ours("quantize", model(), "-t", preset, *chunks, "--effort", e, "-o", out) for e in EFFORTS}
+    compare(f"imatrix and quantize {preset}", sides, warm=[model()])
+
+
+def job_generate(preset):
+    """Tokens a second, and for the server the whole request against the same tokens in `run`."""
+    file, tokens = model(preset), 128
+    (command,) = ours("run", file, "-p", "The", "-n", tokens, "--ignore-eos", "--temp", 0, "--json", "-q")
+    timings = json.loads(run(*command).output)["timings"]
+    rates = {"ggufsmith": (tokens - 1) / timings["generation_seconds"]}
+    for name, programs in peers.items():
+        output = run(programs / "llama-bench", "-m", file, "-t", threads, "-p", 0, "-n", tokens, "-r", 1).output
+        rates[name] = float(re.search(r"tg\d+ +\| +([\d.]+)", output)[1])
+    with subprocess.Popen(
+        list(map(str, ours("serve", file, "--port", 0)[0])), stderr=subprocess.PIPE, text=True
+    ) as server:
+        body = {"prompt": "The", "max_tokens": tokens, "ignore_eos": True, "temperature": 0, "stream": True}
+        address = server.stderr.readline().split()[-1]
+        urllib.request.urlopen(address + "/health").read()
+        start = time.perf_counter()
+        urllib.request.urlopen(address + "/v1/completions", json.dumps(body).encode()).read()
+        added = (time.perf_counter() - start) / (timings["prompt_seconds"] + timings["generation_seconds"]) - 1
+        server.terminate()
+    for name, rate in rates.items():
+        note = f"{rate:.1f} tokens/s" + f"; served {added:+.1%}" * (name == "ggufsmith")
+        print(
+            f"| generate {preset} | {name} | {tokens / rate:.1f} | {rates['ggufsmith'] / rate:.2f} | | {note} |",
+            flush=True,
+        )
+
+
+print("| Job | Program | Seconds | Times the first | Peak MB | Result |\n|---|---|---|---|---|---|")
+with scratch:
+    for entry in args.jobs.split(","):
+        name, *presets = entry.split(":")
+        globals()[f"job_{name}"](*presets)
