@@ -14,6 +14,7 @@ from ggufsmith.core.vocabulary import END_SPELLINGS, INFILL_SPELLINGS, KEY
 from ggufsmith.runtime.tokenizers.byte_pairs import BytePairs
 from ggufsmith.runtime.tokenizers.scheme import Scheme
 from ggufsmith.runtime.tokenizers.sentence_pieces import SentencePieces
+from ggufsmith.runtime.tokenizers.specials import Specials
 from ggufsmith.runtime.tokenizers.unigram import Unigram
 from ggufsmith.runtime.tokenizers.word_pieces import WordPieces
 from ggufsmith.runtime.tokenizers.world import World
@@ -46,12 +47,14 @@ class Tokenizer:
         self._types = types = self._scheme.types()
         guessed = [spelling for role, group in INFILL_SPELLINGS.items() if not self.role(role) for spelling in group]
         types[[ids[spelling] for spelling in (*END_SPELLINGS, *guessed) if spelling in ids]] = TokenType.CONTROL
-        special = np.flatnonzero(np.isin(types, [TokenType.CONTROL, TokenType.UNKNOWN, TokenType.USER_DEFINED]))
-        self._specials = sorted(special.tolist(), key=lambda i: -len(tokens[i].encode(errors="surrogateescape")))
-        self._always_matched = set(np.flatnonzero(types == TokenType.USER_DEFINED).tolist())
-        self._is_phi3 = bool(re.search("(?i)phi-?3", model.get("general.name", str, "")))
-        if self._is_phi3 and not ids.keys() >= {"</s>", *_PHI3_KEEP_SPACES}:
+        is_phi3 = bool(re.search("(?i)phi-?3", model.get("general.name", str, "")))
+        if is_phi3 and not ids.keys() >= {"</s>", *_PHI3_KEEP_SPACES}:
             raise InputError(f"{model.source}: general.name says Phi-3, and llama.cpp then needs Phi-3's tokens")
+        swallow_spaces = ids.keys() - _PHI3_KEEP_SPACES if is_phi3 else ()
+        self._always_matched, self._specials = (
+            Specials({tokens[i]: i for i in np.flatnonzero(np.isin(types, kinds)).tolist()}, swallow_spaces)
+            for kinds in ([TokenType.USER_DEFINED], [TokenType.USER_DEFINED, TokenType.CONTROL, TokenType.UNKNOWN])
+        )
 
     def encode(self, text: str, add_special: bool = True, parse_special: bool = True) -> list[int]:
         with blame("the text", UnicodeError):
@@ -90,25 +93,8 @@ class Tokenizer:
 
     def stream(self, text: str, parse_special: bool) -> Iterator[int]:
         """The text's own ids, worked out as they are asked for."""
-        fragments: list[str | int] = [text]
-        for token in self._specials:
-            spelling = self.tokens[token]
-            if (parse_special or token in self._always_matched) and spelling in text:
-                swallowed = " \t\n\v\f\r" if self._is_phi3 and spelling not in _PHI3_KEEP_SPACES else ""
-                fragments = list(_cut(fragments, spelling, token, swallowed))
         return chain.from_iterable(
             [f] if isinstance(f, int) else chain.from_iterable(map(self._encode_word, self._scheme.split(f)))
-            for f in fragments
+            for f in (self._specials if parse_special else self._always_matched).cut(text)
             if f != ""
         )
-
-
-def _cut(fragments: list[str | int], spelling: str, token: int, swallowed: str) -> Iterator[str | int]:
-    for fragment in fragments:
-        if isinstance(fragment, int):
-            yield fragment
-            continue
-        first, *rest = fragment.split(spelling)
-        yield first
-        for text in rest:
-            yield from (token, text.lstrip(swallowed))
