@@ -27,7 +27,7 @@ def test_gradients_match_torch(checkpoint, converted, tmp_path, monkeypatch, nam
     model.get_submodule(module).register_forward_hook(lambda module, inputs, output: outputs.append(output))
     log_probs = model(inputs_embeds=embedded.clone()).logits.flatten(0, 1).log_softmax(-1)
     draws = torch.tensor(np.random.default_rng(0).random((ids.size, 1)))
-    drawn = torch.searchsorted(torch.tensor(np.exp(np.concatenate(ours))).double().cumsum(-1), draws)  # as we drew
+    drawn = torch.searchsorted(torch.tensor(np.exp(np.concatenate(ours[:2]))).double().cumsum(-1), draws)  # as we drew
     (at_up,) = torch.autograd.grad(log_probs.gather(1, drawn).sum(), outputs, retain_graph=True)
     assert np.median(np.abs(rows["blk.0.ffn_up.weight"] / at_up.square().sum((0, 1)).numpy() - 1)) < 0.005
     if name not in ("granite", "gemma3"):  # which scale the embedding
