@@ -4,7 +4,7 @@ from ggufsmith.quant.layout cimport gather
 
 
 cdef enum:
-    DEPTH = 256  # words of a panel that all the tokens meet before the next ones are fetched
+    DEPTH = 256 >> PANEL // 64  # words of a panel that all the tokens meet before the next ones are fetched
 
 
 cdef struct Tokens:  # rounded activations, in whole tiles
@@ -67,7 +67,8 @@ def multiply(
             )
         for panel in range(round_up(rows, PANEL) // PANEL):
             for t in range(n):
-                prefetch(&out[t, panel * PANEL])
+                for v in range(0, PANEL, 16):
+                    prefetch(&out[t, panel * PANEL + v])
             memset(results, 0, 4 * padded * PANEL)
             multiply_panel(&s, <const vi*>&panels[panel, 0, 0], &a, results)
             for t in range(n):

@@ -1,7 +1,7 @@
 # Weights to panels, and activations to the words that meet them. `matrix.Scheme` describes both.
 
 from ggufsmith.core.simd cimport (
-    BYTE_BIAS, absolute, add_to_bytes, from_half, lane_max, lane_sum, load, load_some, look_up, maximum,
+    BYTE_BIAS, absolute, add_to_bytes, first_lane, from_half, lane_max, lane_sum, load, load_some, look_up, maximum,
     negated_byte_sums, nearest, quotient, square_root, store, store_bytes, store_shorts, to_half, to_int,
 )
 from ggufsmith.quant.layout cimport (
@@ -125,23 +125,22 @@ cdef inline float round_block(const float* x, int count, vf* levels) noexcept no
     per_unit = splat(1 / unit if unit > 1e-30 else 0)
     for i in range(count // LANES):
         levels[i] = nearest(load(x + i * LANES) * per_unit)
-    return lane_max(from_half(to_half(splat(unit)))) if count == 32 else unit
+    return first_lane(from_half(to_half(splat(unit)))) if count == 32 else unit
 
 
 cdef void round_to_bytes(
-    const Scheme* s, const float* x, bint bias, uint8_t* words, float* scales, int apart, float* sums
+    const Scheme* s, const float* x, int bias, uint8_t* words, float* scales, int apart, float* sums
 ) noexcept nogil:
     cdef vf levels[SPAN]
     cdef vf total
+    cdef vi flip = splat_bits(-bias)
     cdef Py_ssize_t block, group = 0
     cdef int block_size = s.block, size = s.group, i, first
     cdef float unit
     for block in range(s.columns // block_size):
         unit = round_block(x, 32, levels) if block_size == 32 else round_block(x, SPAN, levels)
         for i in range(block_size // LANES):
-            store_bytes(words + i * LANES, to_int(levels[i]))
-        for i in range(block_size if bias else 0):
-            words[i] ^= 128
+            store_bytes(words + i * LANES, to_int(levels[i]) ^ flip)
         first = 0
         while first < block_size:
             scales[group * apart] = unit
@@ -178,7 +177,7 @@ cdef void round_to_shorts(const Scheme* s, const float* x, uint8_t* words, float
 
 
 cdef void round_token(
-    const Scheme* s, const float* x, bint bias, uint8_t* words, float* scales, int apart, float* sums
+    const Scheme* s, const float* x, int bias, uint8_t* words, float* scales, int apart, float* sums
 ) noexcept nogil:
     """One row of activations. Its scales are this far `apart`; `sums` gets each group's rounded sum."""
     cdef Py_ssize_t i

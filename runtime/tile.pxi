@@ -71,20 +71,21 @@ cdef inline void add_step(
                 sums[i] = pinned(add_byte_dots(sums[i], x, weights[v]))
 
 
-cdef inline void add_scaled(
-    const vi* sums, const vi* w_scales, const float* a_scales, vf* out, Py_ssize_t out_stride
-) noexcept nogil:
-    cdef int t, v
+cdef inline void add_scaled(const vi* sums, const vi* w_scales, const float* a_scales, vf* out) noexcept nogil:
+    cdef vf scales[PANEL_VECTORS]
+    cdef vf scale
+    cdef int t, v, i
+    for v in range(PANEL_VECTORS):
+        scales[v] = from_bits(w_scales[v])
     for t in range(TOKENS):
+        scale = splat(a_scales[t])
         for v in range(PANEL_VECTORS):
-            out[t * out_stride + v] = multiply_add(
-                to_float(sums[t * PANEL_VECTORS + v]) * from_bits(w_scales[v]), splat(a_scales[t]),
-                out[t * out_stride + v],
-            )
+            i = t * PANEL_VECTORS + v
+            out[i] = multiply_add(to_float(sums[i]) * scales[v], scale, out[i])
 
 
 cdef void tile(const Word* word, const Operands* p, vf* out, Py_ssize_t out_stride) noexcept nogil:
-    """out (TOKENS, PANEL_VECTORS) += activations times weights."""
+    """out (TOKENS, PANEL_VECTORS) += activations times weights. Only floats may have another stride."""
     cdef bint has_bytes = Word is FourBytes or Word is FourBytesInBlocks
     cdef const vi* w = p.w
     cdef const uint32_t* a = p.a
@@ -121,10 +122,10 @@ cdef void tile(const Word* word, const Operands* p, vf* out, Py_ssize_t out_stri
                     elif Word is FourBytesInBlocks:
                         totals[i] = add_short_dots(totals[i], sums[i], scales[v])
             if Word is TwoShorts or Word is FourBytes:
-                add_scaled(sums, scales, a_scales, out, out_stride)
+                add_scaled(sums, scales, a_scales, out)
             w, a, scales, a_scales = w + steps * PANEL_VECTORS, a + steps, scales + PANEL_VECTORS, a_scales + TOKENS
         if Word is FourBytesInBlocks:
-            add_scaled(<vi*>totals, scales, a_scales - TOKENS, out, out_stride)
+            add_scaled(<vi*>totals, scales, a_scales - TOKENS, out)
             scales += PANEL_VECTORS
 
 

@@ -40,6 +40,7 @@ INLINE vi load_shorts(const void *p) { /* each in the low half of a lane */
     memcpy(&v, p, sizeof v);
     return __builtin_convertvector(v, vi);
 }
+INLINE float first_lane(vf v) { return v[0]; }
 INLINE vi bits_of(vf v) { return (vi)v; }
 INLINE vf from_bits(vi v) { return (vf)v; }
 INLINE vf to_float(vi v) { return __builtin_convertvector((vsigned)v, vf); }

@@ -48,6 +48,7 @@ cdef extern from "simd.h" nogil:
     vf nearest_within(vf v, int low, int high)
     vf if_less(vf a, vf b, vf yes, vf no)
     float lane_sum(vf v)
+    float first_lane(vf v)
     float lane_max(vf v)
 
     vi pinned(vi v)
