@@ -11,6 +11,7 @@ import time
 import urllib.request
 from functools import cache
 from pathlib import Path
+from statistics import mean
 
 from peers import GGUFSMITH, Run, divergence, peer, run, save_logits
 
@@ -18,6 +19,8 @@ import ggufsmith
 from ggufsmith.convertor.location import locate
 from ggufsmith.defaults import EFFORTS, RELEASE_PRESETS
 from ggufsmith.source import CALIBRATION_TEXT, EVALUATION_TEXT
+
+REPEATS = 5  # of a generation, which is short
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--peer", type=peer, action="append", required=True, help="NAME=FOLDER; llama.cpp first")
@@ -30,7 +33,7 @@ parser.add_argument("--tasks", type=Path, help="HellaSwag's")
 parser.add_argument("--chunks", type=int, default=4)
 parser.add_argument("--context", type=int, default=512)
 parser.add_argument("--kld-chunks", type=int, default=0, help="to judge each quantized file on")
-parser.add_argument("--keep", type=Path, help="a folder that keeps the models between runs")
+parser.add_argument("--keep", type=Path, help="a folder that keeps the models, and each side's files")
 parser.add_argument("--threads", type=int, default=2)
 args = parser.parse_args()
 peers, (first, judge), threads = dict(args.peer), args.peer[0], args.threads
@@ -59,6 +62,8 @@ def compare(job, sides, note=lambda done: "", warm=()):
             else f"{seconds:.1f} | {seconds / times[0]:.1f} | {done.peak_megabytes:.0f} | {note(done)}"
         )
         print(f"| {job} | {name} | {cells} |", flush=True)
+        if args.keep and out.exists():
+            out.replace(folder / f"{job} by {name}.gguf".replace(" ", "-"))
         for path in out.parent.iterdir():
             shutil.rmtree(path) if path.is_dir() else path.unlink()
 
@@ -191,10 +196,10 @@ def job_generate(preset):
     """Tokens a second, and for the server the whole request against the same tokens in `run`."""
     file, tokens = model(preset), 128
     (command,) = ours("run", file, "-p", "The", "-n", tokens, "--ignore-eos", "--temp", 0, "--json", "-q")
-    timings = json.loads(run(*command).output)["timings"]
-    rates = {"ggufsmith": (tokens - 1) / timings["generation_seconds"]}
+    runs = [json.loads(run(*command).output)["timings"] for _ in range(REPEATS)]
+    rates = {"ggufsmith": (tokens - 1) / mean(timings["generation_seconds"] for timings in runs)}
     for name, programs in peers.items():
-        output = run(programs / "llama-bench", "-m", file, "-t", threads, "-p", 0, "-n", tokens, "-r", 1).output
+        output = run(programs / "llama-bench", "-m", file, "-t", threads, "-p", 0, "-n", tokens, "-r", REPEATS).output
         rates[name] = float(re.search(r"tg\d+ +\| +([\d.]+)", output)[1])
     with subprocess.Popen(
         list(map(str, ours("serve", file, "--port", 0)[0])), stderr=subprocess.PIPE, text=True
@@ -203,8 +208,9 @@ def job_generate(preset):
         address = server.stderr.readline().split()[-1]
         urllib.request.urlopen(address + "/health").read()
         start = time.perf_counter()
-        urllib.request.urlopen(address + "/v1/completions", json.dumps(body).encode()).read()
-        added = (time.perf_counter() - start) / (timings["prompt_seconds"] + timings["generation_seconds"]) - 1
+        for _ in range(REPEATS):
+            urllib.request.urlopen(address + "/v1/completions", json.dumps(body).encode()).read()
+        added = (time.perf_counter() - start) / sum(t["prompt_seconds"] + t["generation_seconds"] for t in runs) - 1
         server.terminate()
     for name, rate in rates.items():
         note = f"{rate:.1f} tokens/s" + f"; served {added:+.1%}" * (name == "ggufsmith")
