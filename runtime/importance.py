@@ -25,9 +25,12 @@ class Collector:
         squares = np.einsum("ij,ij->j", site.inputs, site.inputs)
         self._waiting[batch].append((site.names, site.route.expert, len(site.inputs), squares))
 
-    def settle(self) -> None:
+    def settle(self) -> dict[str, Entry]:
+        """Returns the entries that changed."""
+        changed = dict[str, None]()
         for batch in sorted(self._waiting):
             for names, expert, count, squares in self._waiting.pop(batch):
+                changed |= dict.fromkeys(names)
                 for name in names:
                     if name not in self.entries:
                         shape = self._model.tensors[name].matrices, len(squares)
@@ -35,9 +38,10 @@ class Collector:
                     with np.errstate(all="ignore"):
                         self.entries[name].sums[expert] += squares
                     self.entries[name].counts[expert] += count
-        for name, entry in self.entries.items():
-            if not np.isfinite(entry.sums).all():
+        for name in changed:
+            if not np.isfinite(self.entries[name].sums).all():
                 raise InputError(f"{self._model.source}: the activations overflow before {name}")
+        return {name: self.entries[name] for name in changed}
 
 
 def collect_imatrix(model: Model, chunks: Ints, start: Imatrix, save: Callable[[Imatrix], None]) -> Imatrix:

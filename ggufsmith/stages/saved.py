@@ -57,14 +57,16 @@ class Saved:
         state = read_gguf(self.folder / ".layers")
         if state.get("drafts", list) != [path.name for path in drafts]:
             return None
-        done, imatrix = state.get("layers", int), read_imatrix(self.folder / ".layers.imatrix")
-        entries = {name: entry for name, entry in imatrix.entries.items() if int(name.split(".")[1]) < done}
+        done, entries = state.get("layers", int), {}
+        for layer in range(done):
+            entries |= read_imatrix(self.folder / f".imatrix.{layer}").entries
         return done, list(state.tensors.values()), entries
 
     def keep_layers(self, drafts: Sequence[Path], done: int, streams: list[Floats], imatrix: Imatrix) -> None:
+        """`imatrix` is the last layer's alone."""
         for path in drafts:
             sync(path)
-        self._write(".layers.imatrix", to_model(imatrix))
+        self._write(f".imatrix.{done - 1}", to_model(imatrix))
         tensors = {str(index): Tensor.from_floats(x) for index, x in enumerate(streams)}
         self._write(".layers", Model({"layers": done, "drafts": [path.name for path in drafts]}, tensors))
 

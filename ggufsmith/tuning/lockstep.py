@@ -89,7 +89,7 @@ def tune_layers(
     earlier: Progress | None,
     keep: Callable[[int, list[Floats], dict[str, Entry]], None],
 ) -> dict[str, Entry]:
-    """Returns the source's imatrix. After each layer, `keep` is given what a later run needs to go on from there."""
+    """Returns the source's imatrix. After each layer, `keep` is given the streams and that layer's entries."""
     first, saved, entries = earlier or (0, [], {})
     models, collector = [model, *(target.draft for target in targets)], Collector(model, entries)
     source, *streams = (_Stream(m, chunks, saved[index] if saved else None) for index, m in enumerate(models))
@@ -125,8 +125,7 @@ def tune_layers(
                 source.proceed(originals, leads=True)
                 map_within_memory(partial(follow, wanted), range(len(targets)))
             del originals
-            collector.settle()
-            keep(layer + 1, [stream.x for stream in (source, *streams)], collector.entries)
+            keep(layer + 1, [stream.x for stream in (source, *streams)], collector.settle())
             advance(1)
 
     if source.network.has_logits:
