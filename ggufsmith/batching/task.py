@@ -40,7 +40,8 @@ class Outcome:
 
 
 def run_release(source: str, folder: str, settings: Settings, threads: int | None) -> None:
-    """What a worker runs."""
+    """What a worker runs. Its warnings would name local paths, and the report holds what they say."""
+    logging.getLogger("ggufsmith").setLevel(logging.ERROR)
     ggufsmith.release(source, output=folder, threads=threads, **settings)
 
 
@@ -130,8 +131,8 @@ class Task:
 
 
 def _without_paths(cause: str, *names: str) -> str:
-    """A model's files go by their own names."""
+    """A model's files go by their own names, and the list of families is left out."""
     cause = re.sub(r"\S*models--[^/\\]+[/\\]snapshots[/\\]\w+[/\\]?", "", cause)
     for name in names:
         cause = cause.removeprefix(f"{name}: ").replace(f"{Path(name)}{os.sep}", "")
-    return " ".join(cause.split())
+    return " ".join(cause.partition("; known: ")[0].split())

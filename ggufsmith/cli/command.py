@@ -30,6 +30,13 @@ class _Lines(logging.Formatter):
         return f"{record.levelname}: " * (record.levelno != logging.INFO) + printable(record.message)
 
 
+class _AboveProgress(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        from tqdm import tqdm
+
+        tqdm.write(self.format(record), sys.stderr)
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(ggufsmith.__version__)
 def main() -> None:
@@ -45,7 +52,7 @@ def command(
     """A `runner` calls the function itself, and returns what is still to be printed."""
 
     def run(as_json: bool, quiet: bool, verbose: bool, **given: Any) -> None:
-        (handler := logging.StreamHandler()).setFormatter(_Lines())
+        (handler := _AboveProgress()).setFormatter(_Lines())
         logging.basicConfig(handlers=[handler])
         logging.getLogger("ggufsmith").setLevel("DEBUG" if verbose else "ERROR" if quiet else "INFO")
         arguments = {key: value for key, value in given.items() if value is not None}

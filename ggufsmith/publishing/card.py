@@ -48,7 +48,7 @@ def _fits(report: Report, files: list[FileReport]) -> list[str]:
     for memory in _MEMORIES:
         if fitting := [file for file in files if file.bytes + extra <= memory << 30]:
             best = min(fitting, key=lambda file: file.quality.loss if file.quality else 0)
-            rows.setdefault(best.preset, [f"{memory} GB", f"`{best.file}`", size_text(best.bytes + extra)])
+            rows.setdefault(best.preset, [f"{memory} GiB", f"`{best.file}`", size_text(best.bytes + extra)])
     method = f"The file that loses least in each size of RAM or VRAM, with a context of {_CONTEXT} tokens in F16"
     return [
         "## Which file fits",

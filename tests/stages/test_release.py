@@ -140,7 +140,7 @@ def test_a_release_is_ready_to_publish(llama_cpp, converted, tmp_path):
     assert list(listed) == ["llama-Q4_0.gguf", *(f"llama-Q8_0-0000{i}-of-00002.gguf" for i in (1, 2)), "llama.imatrix"]
     assert read_report(tmp_path / "report.json") == report
     assert {"Q4_0", "Q8_0"} < {node.text for node in ElementTree.parse(tmp_path / "divergence.svg").iter()}
-    assert "| 1 GB        | `llama-Q8_0-00001-of-00002.gguf` |" in (tmp_path / "README.md").read_text("utf-8")
+    assert "| 1 GiB       | `llama-Q8_0-00001-of-00002.gguf` |" in (tmp_path / "README.md").read_text("utf-8")
 
     alone = ggufsmith.imatrix(converted("llama"), tmp_path / "alone", chunks=4, context=64).path
     assert alone.read_bytes() == (tmp_path / "llama.imatrix").read_bytes()
