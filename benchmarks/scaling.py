@@ -96,6 +96,5 @@ with tempfile.TemporaryDirectory() as scratch:
             ggufsmith.release(folder / "in" / f"{index}.gguf", output=folder / "alone" / str(index), **settings)
         alone = (time.perf_counter() - start) / 20
         first, again = (run(*GGUFSMITH, "batch", folder / "in", *flags).seconds for _ in range(2))
-        print(
-            f"\n{args.models} models: {first / args.models:.2f} s each in a batch, {alone:.2f} s in a loop; rerun {again:.1f} s"
-        )
+        each = f"{first / args.models:.2f} s each in a batch, {alone:.2f} s in a loop"
+        print(f"\n{args.models} models: {each}; a rerun takes {again:.1f} s")
