@@ -29,7 +29,7 @@ cdef void round_plainly(const vf* x, int count, Span* span) noexcept nogil:
     cdef int block, i, k
     for block in range(count // 32):
         d = peak_of(x + 32 * block, 32) / splat(127)
-        per_d = quotient(splat(1), d)
+        per_d = if_less(d, splat(2.95e-39), splat(0), splat(1) / d)  # any scale with a finite inverse
         span.d[block] = to_half(d)
         for i in range(8 * block, 8 * block + 8):
             word = splat_bits(0)

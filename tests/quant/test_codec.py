@@ -54,7 +54,7 @@ def test_any_bytes_decode_as_the_gguf_package_decodes_them(type):
 
 @pytest.mark.parametrize("type", [Type.Q8_0, *FLOAT_TYPES], ids=lambda type: type.name)
 def test_plain_rounding_gives_the_gguf_package_s_bytes(type):
-    x = weights(type) * np.logspace(-6, 4, 37, dtype=np.float32)[:, None]
+    x = weights(type) * np.float32([*np.logspace(-6, 4, 35), 1e-30, 1e-33])[:, None]  # dead rows too
     x[0, :32] = np.arange(32) * 4 + 2.5
     x[0, 0] = 127  # so that the rest are ties
     data = encode(x, type)
