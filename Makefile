@@ -16,9 +16,9 @@ lint: build/installed
 	cd build/tree && $(BIN)/mypy --config-file=../../pyproject.toml -p ggufsmith
 	cd build/tree && $(BIN)/lint-imports --config ../../pyproject.toml --no-cache
 
-# PEERS holds NAME=FOLDER for each peer's programs, llama.cpp first.
+# docs/benchmarks.md says what the variables hold.
 bench: build/installed
-	$(BIN)/python benchmarks/speed.py $(addprefix --peer ,$(PEERS)) $(ARGS)
+	bash benchmarks/all.sh "$(PEERS)" "$(SCRIPT)" "$(DATA)" "$(or $(WORK),build/bench)"
 
 build/installed: pyproject.toml setup.py $(wildcard ggufsmith/core/*.h) $(KERNELS)
 	test -x $(BIN)/python || $(PYTHON) -m venv $(VENV)

@@ -15,7 +15,6 @@ from statistics import mean
 
 from peers import GGUFSMITH, Run, divergence, peer, run, save_logits
 
-import ggufsmith
 from ggufsmith.convertor.location import locate
 from ggufsmith.defaults import EFFORTS, RELEASE_PRESETS
 from ggufsmith.source import CALIBRATION_TEXT, EVALUATION_TEXT
@@ -72,10 +71,18 @@ def checkpoint():
     return locate(args.model, id, weights=True).folder
 
 
+def made(path, *command):
+    """In another process, since a child's peak memory counts its parent's."""
+    run(*GGUFSMITH, *command, "-o", path)
+    return path
+
+
 @cache
 def model(preset=None):
     if not (path := folder / f"{preset or 'base'}.gguf").exists():
-        ggufsmith.quantize(model(), preset, path, imatrix=imatrix()) if preset else ggufsmith.convert(args.model, path)
+        made(
+            path, *(("quantize", model(), "-t", preset, "--imatrix", imatrix()) if preset else ("convert", args.model))
+        )
     return path
 
 
@@ -83,8 +90,8 @@ def model(preset=None):
 def imatrix(name=first):
     """Forks read the older form."""
     if name != first:
-        return ggufsmith.merge(imatrix(), folder / "imatrix.dat").path
-    return args.imatrix or ggufsmith.imatrix(model(), folder / "imatrix.gguf", chunks=args.chunks).path
+        return made(folder / "imatrix.dat", "merge", imatrix())
+    return args.imatrix or made(folder / "imatrix.gguf", "imatrix", model(), "--chunks", args.chunks)
 
 
 @cache
@@ -159,11 +166,11 @@ def job_eval(preset=None):
     compare(f"eval {preset or 'base'}", sides, found(r"(?:perplexity {3,}|PPL.* = )([\d.]+)"), [file])
 
 
-def job_hellaswag(preset):
+def job_hellaswag(preset=None):
     file = model(preset)
     sides = {n: [perplexity(p, file, "--hellaswag", "-f", args.tasks)] for n, p in peers.items()}
     sides = {"ggufsmith": ours("eval", file, "--hellaswag", args.tasks), **sides}
-    compare(f"HellaSwag {preset}", sides, found(r"(?:HellaSwag  |\n\d+\t)([\d.]+)"), [file])
+    compare(f"HellaSwag {preset or 'base'}", sides, found(r"(?:HellaSwag  |\n\d+\t)([\d.]+)"), [file])
 
 
 def job_release():

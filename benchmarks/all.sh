@@ -1,0 +1,42 @@
+#!/usr/bin/env bash
+# Prints every figure of docs/benchmarks.md, which also says what the arguments hold.
+set -euo pipefail
+read -ra peers <<< "${1:?set PEERS}"
+script=${2:?set SCRIPT} data=${3:?set DATA} work=$4 here=$(dirname "$0")
+granite=ibm-granite/granite-3.1-1b-a400m-instruct smol=HuggingFaceTB/SmolLM2-360M-Instruct gpt2=openai-community/gpt2
+
+speed() {
+    printf '\n%s\n' "$*"
+    mkdir -p "$work/speed/${1##*/}"
+    python "$here/speed.py" "${peers[@]/#/--peer=}" --script "$script" --text "$data/wiki.test.raw" \
+        --tasks "$data/hellaswag_val_full.txt" --keep "$work/speed/${1##*/}" --model "$@"
+}
+synthetic() { [ -d "$work/$1" ] || python "$here/synthetic.py" "$work/$1" "${@:2}"; }
+quality() {
+    python "$here/quality.py" --programs "${peers[0]#*=}" --work "$work/quality" \
+        --calibration "$data/calibration.txt" --text "$data/wiki.test.raw" "$@"
+}
+
+python "$here/peaks.py"
+python "$here/scaling.py"
+python "$here/agreement.py" --text "$data/wiki.test.raw"
+
+speed $granite --chunks 16 --jobs "convert,direct:Q8_0$(printf ',quantize:%s' Q4_K_M Q6_K IQ4_XS Q4_0 Q8_0 TQ2_0 MXFP4_MOE)"
+ggufsmith eval "$work/speed/${granite##*/}"/quantize-*-by-{ggufsmith,"${peers[0]%%=*}"}.gguf --base $granite \
+    -f "$data/wiki.test.raw" --chunks 8
+speed $granite --chunks 64 --jobs imatrix
+speed $granite --chunks 8 --jobs eval:Q4_K_M,eval:Q2_K,generate:Q4_K_M
+speed $granite --chunks 4 --jobs eval,eval:IQ2_M
+speed $gpt2 --chunks 64 --jobs quantize:IQ3_S,quantize:IQ2_M,quantize:IQ1_S
+speed $smol --chunks 8 --jobs imatrix,eval,eval:Q8_0,eval:Q4_K_M,generate:Q8_0
+speed $smol --chunks 4 --jobs release
+speed $smol --chunks 16 --jobs efforts:Q4_K_M
+speed HuggingFaceTB/SmolLM2-135M-Instruct --chunks 1 --context 4096 --jobs eval:Q8_0,hellaswag:Q8_0,hellaswag
+
+synthetic large && speed "$work/large" --jobs direct:Q4_K_M,convert
+synthetic wide --layers 2 && speed "$work/wide" --chunks 4 --jobs quantize:Q4_K_M,imatrix,eval:Q4_K_M
+synthetic deep --layers 60 --width 1024 --inner 2816
+(ulimit -d 780000; time ggufsmith release "$work/deep" -t Q4_K_M --chunks 8 --eval-chunks 2 -j 1 -o "$work/capped")
+
+quality --models $gpt2 --presets IQ2_M,IQ3_XXS
+quality --plot "$here/../docs/divergence.png"
