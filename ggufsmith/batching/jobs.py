@@ -27,6 +27,7 @@ _KINDS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("parse_special", "public"), (bool,)),
     "split_max_size": (int, str),
 }
+_WORDS = {str: "text in quotes", int: "a whole number from 1 up", bool: "true or false"}
 _FLAG_NAMES = {"type": "presets", "types": "presets", "file": "text_file"}
 _COLLECTION = re.compile(r"(?:collection:|(?:https://[^/]+/)?collections/)([\w.-]+/[\w.-]+)/?")
 _OWNER = re.compile(r"org:([\w.-]+)|([\w.-]+)/([\w.*-]*\*[\w.*-]*)")
@@ -47,7 +48,7 @@ def checked_settings(given: Mapping[str, Any], where: str, folder: Path) -> Sett
         if key not in _KINDS:
             raise InputError(f"{where}: unknown setting {spelling!r}: choose from {', '.join(_KINDS)}")
         if type(value) not in _KINDS[key] or (type(value) is int and value < 1) or "\0" in str(value):
-            raise InputError(f"{where}: {spelling} cannot be {value!r}")
+            raise InputError(f"{where}: {spelling} cannot be {value!r}: it takes {_WORDS[_KINDS[key][0]]}")
         try:
             settings[key] = _checked(key, value, folder)
         except InputError as error:
