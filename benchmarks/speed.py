@@ -11,7 +11,7 @@ import time
 import urllib.request
 from functools import cache
 from pathlib import Path
-from statistics import mean
+from statistics import median
 
 from peers import GGUFSMITH, Run, divergence, peer, run, save_logits
 
@@ -200,25 +200,24 @@ def job_efforts(preset):
 
 
 def job_generate(preset):
-    """Tokens a second, and for the server the whole request against the same tokens in `run`."""
-    file, tokens = model(preset), 128
+    """Tokens a second, and the server's whole request against the same tokens in `run`. The sides take turns."""
+    file, tokens, seconds, added = model(preset), 128, {name: [] for name in ("ggufsmith", *peers)}, []
     (command,) = ours("run", file, "-p", "The", "-n", tokens, "--ignore-eos", "--temp", 0, "--json", "-q")
-    runs = [json.loads(run(*command).output)["timings"] for _ in range(REPEATS)]
-    rates = {"ggufsmith": (tokens - 1) / mean(timings["generation_seconds"] for timings in runs)}
-    for name, programs in peers.items():
-        output = run(programs / "llama-bench", "-m", file, "-t", threads, "-p", 0, "-n", tokens, "-r", REPEATS).output
-        rates[name] = float(re.search(r"tg\d+ +\| +([\d.]+)", output)[1])
-    with subprocess.Popen(
-        list(map(str, ours("serve", file, "--port", 0)[0])), stderr=subprocess.PIPE, text=True
-    ) as server:
-        body = {"prompt": "The", "max_tokens": tokens, "ignore_eos": True, "temperature": 0, "stream": True}
+    body = {"prompt": "The", "max_tokens": tokens, "ignore_eos": True, "temperature": 0, "stream": True}
+    serve = list(map(str, ours("serve", file, "--port", 0)[0]))
+    with subprocess.Popen(serve, stderr=subprocess.PIPE, text=True) as server:
         address = server.stderr.readline().split()[-1]
-        urllib.request.urlopen(address + "/health").read()
-        start = time.perf_counter()
         for _ in range(REPEATS):
+            timings = json.loads(run(*command).output)["timings"]
+            seconds["ggufsmith"].append(timings["generation_seconds"] / (tokens - 1))
+            start = time.perf_counter()
             urllib.request.urlopen(address + "/v1/completions", json.dumps(body).encode()).read()
-        added = (time.perf_counter() - start) / sum(t["prompt_seconds"] + t["generation_seconds"] for t in runs) - 1
+            added.append((time.perf_counter() - start) / (timings["prompt_seconds"] + timings["generation_seconds"]))
+            for name, programs in peers.items():
+                output = run(programs / "llama-bench", "-m", file, "-t", threads, "-p", 0, "-n", tokens, "-r", 1).output
+                seconds[name].append(1 / float(re.search(r"tg\d+ +\| +([\d.]+)", output)[1]))
         server.terminate()
+    rates, added = {name: 1 / median(times) for name, times in seconds.items()}, median(added) - 1
     for name, rate in rates.items():
         note = f"{rate:.1f} tokens/s" + f"; served {added:+.1%}" * (name == "ggufsmith")
         print(

@@ -57,7 +57,7 @@ class Saved:
         state = read_gguf(self.folder / ".layers")
         if state.get("drafts", list) != [path.name for path in drafts]:
             return None
-        done, entries = state.get("layers", int), {}
+        done, entries = state.get("layers", int), dict[str, Entry]()
         for layer in range(done):
             entries |= read_imatrix(self.folder / f".imatrix.{layer}").entries
         return done, list(state.tensors.values()), entries
