@@ -31,7 +31,8 @@ def test_results_match_transformers_and_llama_cpp(llama_cpp, checkpoint, convert
 
     options = ("-p", TEXT, "--embd-normalize", -1, "--embd-output-format", "array", "-t", 1)
     output = llama_cpp("embedding", "-m", converted(name), *options, ending="]]")
-    np.testing.assert_allclose(ours, json.loads(re.search(r"\[\[.*\]\]", output)[0])[0][: len(ours)], atol=1e-2)
+    theirs = re.search(r"\[\[(.*)\]\]", output)[1].split(",")[: len(ours)]  # past a reranker's scores lies garbage
+    np.testing.assert_allclose(ours, list(map(float, theirs)), atol=1e-2)
 
 
 def test_pooling_follows_sentence_transformers(copy_of):
