@@ -212,7 +212,7 @@ def job_generate(preset):
             seconds["ggufsmith"].append(timings["generation_seconds"] / (tokens - 1))
             start = time.perf_counter()
             urllib.request.urlopen(address + "/v1/completions", json.dumps(body).encode()).read()
-            added.append((time.perf_counter() - start) / (timings["prompt_seconds"] + timings["generation_seconds"]))
+            added.append((time.perf_counter() - start) / (tokens * seconds["ggufsmith"][-1]))
             for name, programs in peers.items():
                 output = run(programs / "llama-bench", "-m", file, "-t", threads, "-p", 0, "-n", tokens, "-r", 1).output
                 seconds[name].append(1 / float(re.search(r"tg\d+ +\| +([\d.]+)", output)[1]))
