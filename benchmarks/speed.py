@@ -7,17 +7,20 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 import urllib.request
 from functools import cache
 from pathlib import Path
 from statistics import median
+from timeit import timeit
 
 from peers import GGUFSMITH, Run, divergence, peer, run, save_logits
 
 from ggufsmith.convertor.location import locate
 from ggufsmith.defaults import EFFORTS, RELEASE_PRESETS
+from ggufsmith.runtime.generation.generator import Prompt
+from ggufsmith.runtime.generation.sampling import Sampling
 from ggufsmith.source import CALIBRATION_TEXT, EVALUATION_TEXT
+from ggufsmith.stages.run import load
 
 REPEATS = 5  # of a generation, which is short
 
@@ -199,25 +202,32 @@ def job_efforts(preset):
     compare(f"imatrix and quantize {preset}", sides, warm=[model()])
 
 
-def job_generate(preset):
-    """Tokens a second, and the server's whole request against the same tokens in `run`. The sides take turns."""
-    file, tokens, seconds, added = model(preset), 128, {name: [] for name in ("ggufsmith", *peers)}, []
-    (command,) = ours("run", file, "-p", "The", "-n", tokens, "--ignore-eos", "--temp", 0, "--json", "-q")
+def served_overhead(file, tokens=32, pairs=30):
+    """A streamed request against `run`'s generator. Short turns, since the machine's speed drifts."""
     body = {"prompt": "The", "max_tokens": tokens, "ignore_eos": True, "temperature": 0, "stream": True}
+    generator, ratios = load(file, None, None, threads), []
+    prompt = Prompt(generator.text_ids("The"), Sampling(0), tokens, [], True)
     serve = list(map(str, ours("serve", file, "--port", 0)[0]))
     with subprocess.Popen(serve, stderr=subprocess.PIPE, text=True) as server:
-        address = server.stderr.readline().split()[-1]
-        for _ in range(REPEATS):
-            timings = json.loads(run(*command).output)["timings"]
-            seconds["ggufsmith"].append(timings["generation_seconds"] / (tokens - 1))
-            start = time.perf_counter()
-            urllib.request.urlopen(address + "/v1/completions", json.dumps(body).encode()).read()
-            added.append((time.perf_counter() - start) / (tokens * seconds["ggufsmith"][-1]))
-            for name, programs in peers.items():
-                output = run(programs / "llama-bench", "-m", file, "-t", threads, "-p", 0, "-n", tokens, "-r", 1).output
-                seconds[name].append(1 / float(re.search(r"tg\d+ +\| +([\d.]+)", output)[1]))
+        address = server.stderr.readline().split()[-1] + "/v1/completions"
+        for _ in range(pairs):
+            direct = timeit(lambda: generator.complete(prompt), number=1)
+            served = timeit(lambda: urllib.request.urlopen(address, json.dumps(body).encode()).read(), number=1)
+            ratios.append(served / direct)
         server.terminate()
-    rates, added = {name: 1 / median(times) for name, times in seconds.items()}, median(added) - 1
+    return median(ratios) - 1
+
+
+def job_generate(preset):
+    """Tokens a second. The sides take turns."""
+    file, tokens, rates = model(preset), 128, {name: [] for name in ("ggufsmith", *peers)}
+    (command,) = ours("run", file, "-p", "The", "-n", tokens, "--ignore-eos", "--temp", 0, "--json", "-q")
+    for _ in range(REPEATS):
+        rates["ggufsmith"].append((tokens - 1) / json.loads(run(*command).output)["timings"]["generation_seconds"])
+        for name, programs in peers.items():
+            output = run(programs / "llama-bench", "-m", file, "-t", threads, "-p", 0, "-n", tokens, "-r", 1).output
+            rates[name].append(float(re.search(r"tg\d+ +\| +([\d.]+)", output)[1]))
+    rates, added = {name: median(values) for name, values in rates.items()}, served_overhead(file)
     for name, rate in rates.items():
         note = f"{rate:.1f} tokens/s" + f"; served {added:+.1%}" * (name == "ggufsmith")
         print(

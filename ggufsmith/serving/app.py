@@ -21,7 +21,8 @@ from starlette.routing import Route
 
 from ggufsmith.core.errors import InputError, blame
 from ggufsmith.serving import native, openai
-from ggufsmith.serving.engine import QUEUE_LIMIT, Abandoned, Call, Done, Engine, Json
+from ggufsmith.serving.engine import QUEUE_LIMIT, Abandoned, Call, Engine, Json
+from ggufsmith.serving.events import Event, Events
 
 log = logging.getLogger(__name__)
 
@@ -108,9 +109,8 @@ async def _body(request: Request) -> bytes:
 
 async def _respond(request: Request, engine: Engine, work: Callable[[Call], Json | None]) -> Response:
     """The status waits for the first event, so that a stream's early errors are ordinary ones."""
-    events = asyncio.Queue[Json | Done | Exception]()
-    loop = asyncio.get_running_loop()
-    call = Call(work, lambda event: loop.call_soon_threadsafe(events.put_nowait, event))
+    events = Events()
+    call = Call(work, events.send)
     try:
         engine.submit(call)
     except queue.Full:
@@ -123,11 +123,12 @@ async def _respond(request: Request, engine: Engine, work: Callable[[Call], Json
         finally:
             call.abandoned = True
 
-    async def stream(event: Json | Done | Exception) -> AsyncIterator[str]:
+    async def stream(event: Event) -> AsyncIterator[str]:
         try:
             while isinstance(event, dict):
                 yield f"data: {json.dumps(event)}\n\n"
-                event = await events.get()
+                await events.rest()
+                event = await events.take()
             if isinstance(event, Exception):
                 yield f"data: {json.dumps(_error(event)[1])}\n\n"
             elif request.url.path.startswith("/v1/"):
@@ -136,7 +137,7 @@ async def _respond(request: Request, engine: Engine, work: Callable[[Call], Json
             watcher.cancel()
 
     watcher = asyncio.create_task(watch())
-    if isinstance(first := await events.get(), dict):
+    if isinstance(first := await events.take(), dict):
         return StreamingResponse(stream(first), media_type="text/event-stream", headers={"cache-control": "no-cache"})
     watcher.cancel()
     if isinstance(first, Exception):

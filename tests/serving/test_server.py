@@ -105,7 +105,7 @@ def test_work_stops_when_a_client_leaves_and_the_queue_is_bounded(client, stream
     assert (status, body["error"]["type"]) == (429, "rate_limit_error")
     for connection in connections:
         connection.close()
-    while (result := post(client, "/completion", {"prompt": "a", "n_predict": 2}))[0] == 429:
+    while (result := post(client, "/completion", endless | {"n_predict": 2, "stream": False}))[0] == 429:
         pass
     assert result[1]["tokens_predicted"] == 2
 
