@@ -47,6 +47,7 @@ def save_logits(programs: Path, model: Path, text: Path, chunks: int, threads: i
 def divergence(programs: Path, model: Path, logits: Path, threads: int) -> float:
     """Mean KL divergence, by llama-perplexity."""
     options = ("-c", 512, "-t", threads, "--kl-divergence-base", logits, "--kl-divergence")
+    options += ("-fa", "off")  # quicker on a CPU
     while True:  # it may exit before its log thread has printed the summary
         if found := re.search(r"Mean +KLD: +(\S+)", run(programs / "llama-perplexity", "-m", model, *options).output):
             return float(found[1])

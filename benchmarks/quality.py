@@ -5,6 +5,7 @@ Every step keeps its result in the work folder, so a run can be stopped, resumed
 
 import argparse
 import json
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
@@ -14,20 +15,23 @@ import ggufsmith
 from ggufsmith.display import table
 
 MODELS = "ibm-granite/granite-3.1-1b-a400m-instruct,HuggingFaceTB/SmolLM2-360M-Instruct,openai-community/gpt2"
+PRESETS = "Q2_K,Q3_K_M,IQ4_XS,Q4_0,Q4_K_M"  # the means are over these
 PEER = "llama.cpp"
+SIDES = [PEER, "fast", "tuned", "best", "bundled"]  # the last is `tuned` on the bundled calibration text
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--programs", type=Path, required=True, help="the folder of llama.cpp's programs")
-parser.add_argument("--work", type=Path, required=True, help="one folder for each pair of texts")
+parser.add_argument("--work", type=Path, required=True, help="one folder for each calibration text")
 parser.add_argument("--calibration", type=Path, required=True, help="both sides take its first 64 chunks")
-parser.add_argument("--text", type=Path, required=True, help="judged on its first 32 chunks")
+parser.add_argument("--text", type=Path, required=True, help="results are kept under its name")
+parser.add_argument("--chunks", type=int, default=32, help="how much of that text is judged")
 parser.add_argument("--models", default=MODELS)
-parser.add_argument("--presets", default="Q2_K,Q3_K_M,IQ4_XS,Q4_0,Q4_K_M")
-parser.add_argument("--sides", default=f"{PEER},fast,tuned,best")
+parser.add_argument("--presets", default=PRESETS)
+parser.add_argument("--sides", default=f"{PEER},fast,tuned,best", help="of " + ", ".join(SIDES))
 parser.add_argument("--threads", type=int, default=2)
-parser.add_argument("--plot", type=Path, help="draw everything that the work folder holds")
+parser.add_argument("--plot", type=Path, help="draw all that the work folder holds for this text")
 args = parser.parse_args()
-calibration = ("-f", args.calibration, "--chunks", 64, "-c", 512)
+length, judged = ("--chunks", 64, "-c", 512), f"{args.text.stem}-{args.chunks}"
 
 
 def made(path, make):
@@ -39,27 +43,33 @@ def made(path, make):
     return path
 
 
-def measure(model, side, presets):
-    folder, threads = args.work / Path(model).name, args.threads
-    base = made(folder / "base.gguf", lambda path: ggufsmith.convert(model, path))
-    logits = made(folder / "base.kld", lambda path: save_logits(args.programs, base, args.text, 32, threads, path))
-    files = {preset: folder / side / f"base-{preset}.gguf" for preset in presets}
+def quantize(base, side, files):
     if side == PEER:
-        collect = (args.programs / "llama-imatrix", "-m", base, *calibration, "-t", threads, "--no-ppl", "-o")
-        imatrix = made(folder / "imatrix.gguf", lambda path: run(*collect, path))
+        collect = (args.programs / "llama-imatrix", "-m", base, "-f", args.calibration, *length, "-t", args.threads)
+        imatrix = made(base.with_name("imatrix.gguf"), lambda path: run(*collect, "--no-ppl", "-o", path))
+        command = (args.programs / "llama-quantize", "--imatrix", imatrix, base)
         for preset, file in files.items():
-            quantize = (args.programs / "llama-quantize", "--imatrix", imatrix, base)
-            made(file, lambda path, quantize=quantize, preset=preset: run(*quantize, path, preset, threads))
+            made(file, lambda path, preset=preset: run(*command, path, preset, args.threads))
     elif missing := [preset for preset, file in files.items() if not file.exists()]:
-        options = ("-t", ",".join(missing), "--effort", side, "--eval-chunks", 1, "-j", threads)
-        print(run(*GGUFSMITH, "release", base, "-o", folder / side, *calibration, *options, "-q").output, flush=True)
-    for file in files.values():
+        effort = ("--effort", "tuned") if side == "bundled" else ("--effort", side, "-f", args.calibration)
+        options = ("-t", ",".join(missing), *effort, *length, "--eval-chunks", 1, "-j", args.threads, "-q")
+        print(run(*GGUFSMITH, "release", base, "-o", base.with_name(side), *options).output, flush=True)
+
+
+def measure(model, side, presets):
+    folder = args.work / Path(model).name
+    base = made(folder / "base.gguf", lambda path: ggufsmith.convert(model, path))
+    files = {preset: folder / side / f"base-{preset}.gguf" for preset in presets}
+    quantize(base, side, files)
+    save = partial(save_logits, args.programs, base, args.text, args.chunks, args.threads)
+    logits = made(folder / f"{judged}.kld", save)
+    for preset, file in files.items():
 
         def judge(path, file=file):
-            result = {"bytes": file.stat().st_size, "kld": divergence(args.programs, file, logits, threads)}
+            result = {"bytes": file.stat().st_size, "kld": divergence(args.programs, file, logits, args.threads)}
             path.write_text(json.dumps(result))
 
-        made(file.with_suffix(".json"), judge)
+        made(folder / judged / side / f"{preset}.json", judge)
 
 
 def plot(results, sides):
@@ -85,18 +95,21 @@ for model in filter(None, args.models.split(",")):
         measure(model, side, args.presets.split(","))
 
 results = {
-    (path.parts[-3], path.stem.removeprefix("base-"), path.parts[-2]): json.loads(path.read_text())
-    for path in args.work.glob("*/*/base-*.json")
+    (path.parts[-4], path.stem, path.parts[-2]): json.loads(path.read_text())
+    for path in args.work.glob(f"*/{judged}/*/*.json")
 }
-sides, cases = [PEER, "fast", "tuned", "best"], sorted({key[:2] for key in results if key[2] == PEER})
-ratios = {
-    s: {c: results[*c, s]["kld"] / results[*c, PEER]["kld"] for c in cases if (*c, s) in results} for s in sides[1:]
-}
+cases = sorted({key[:2] for key in results if key[2] == PEER})
+ratios = [
+    {case: results[*case, side]["kld"] / results[*case, PEER]["kld"] for case in cases if (*case, side) in results}
+    for side in SIDES[1:]
+]
 rows = [
-    [*case, f"{results[*case, PEER]['kld']:.4f}", *(f"{r[case]:.2f}" if case in r else "" for r in ratios.values())]
+    [*case, f"{results[*case, PEER]['kld']:.4f}", *(f"{r[case]:.2f}" if case in r else "" for r in ratios)]
     for case in cases
 ]
-rows.append(["Geometric mean", "", "", *(f"{geometric_mean(r.values()):.2f}" if r else "" for r in ratios.values())])
-print(table(["Model", "Preset", *sides], rows))
+for model in [*sorted({model for model, _ in cases}), "All"]:
+    groups = [[r[m, preset] for m, preset in r if model in (m, "All") and preset in PRESETS.split(",")] for r in ratios]
+    rows.append([model, "Geometric mean", "", *(f"{geometric_mean(group):.2f}" if group else "" for group in groups)])
+print(table(["Model", "Preset", *SIDES], rows))
 if args.plot:
-    plot(results, sides)
+    plot(results, SIDES[:-1])

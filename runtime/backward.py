@@ -5,15 +5,17 @@ gradient is the Fisher information: the curvature of KL divergence about the mod
 """
 
 import tempfile
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
 
 from ggufsmith.core.model import Floats, Ints, Model, Tensor
-from ggufsmith.core.progress import progress
+from ggufsmith.core.progress import Advance
 from ggufsmith.core.threads import parallel_map, slices
 from ggufsmith.quant.roles import output_name
 from ggufsmith.quant.tensors import floats_of
@@ -21,7 +23,7 @@ from ggufsmith.runtime import ops
 from ggufsmith.runtime.backend import Product
 from ggufsmith.runtime.forward import (
     Matrices,
-    batches_of,
+    batch_size,
     drive,
     load_layer,
     network_for,
@@ -39,13 +41,16 @@ class Trace:
     """One batch at one site: what went in, and how much each output matters."""
 
     site: Site
-    tokens: Floats  # (tokens,): squared gradient, summed over all the outputs
-    rows: list[Floats]  # for each of the site's matrices: squared gradient, summed over the tokens
+    places: Ints  # of its tokens, among those of all the batches
+    # For each of the site's matrices:
+    tokens: list[Floats]  # the squared gradient, summed over the outputs
+    rows: list[Floats]  # the same, summed over the tokens
+    gradients: list[Floats]  # only for a decoder's layers
 
     @staticmethod
-    def of(site: Site, gradients: list[Floats]) -> "Trace":
-        tokens = np.sum([np.einsum("ij,ij->i", g, g) for g in gradients], axis=0)
-        return Trace(site, tokens, [np.einsum("ij,ij->j", g, g) for g in gradients])
+    def of(site: Site, first: int, gradients: list[Floats]) -> "Trace":
+        tokens, rows = ([np.einsum(f"ij,ij->{kept}", g, g) for g in gradients] for kept in "ij")
+        return Trace(site, first + site.route.rows, tokens, rows, gradients)
 
 
 def _transposed(tensor: Tensor) -> Product:
@@ -54,23 +59,22 @@ def _transposed(tensor: Tensor) -> Product:
     return pack(Tensor.from_floats(out), exact=False)
 
 
-def walk_back(model: Model, chunks: Ints, visit: Callable[[list[Trace]], None], scratch: Path) -> float:
-    """Visit each site, from the last to the first, with a trace for each batch.
+def walk_back(
+    model: Model, chunks: Ints, visit: Callable[[list[Trace]], None], scratch: Path, advance: Advance
+) -> float:
+    """Visit each site, from the last layer to the first, with a trace for each batch and expert.
 
     Returns the summed squared gradient at the embedding. The residual stream before each layer
-    waits in a temporary file in `scratch`.
+    waits in a temporary file in `scratch`. It advances by one for each token in each layer.
     """
     network = network_for(model, chunks.shape[1])
     if network.hp.architecture.kind != "decoder":
-        return _walk_forward(network, chunks, visit)
+        return _walk_forward(network, chunks, visit, advance)
     x, layers = network.embed(chunks), range(network.hp.n_layer)
-    with (
-        tempfile.TemporaryFile(dir=scratch) as stored,
-        progress("study", 4 * chunks.size * len(layers)) as advance,
-    ):
+    with tempfile.TemporaryFile(dir=scratch) as stored:
         for layer in layers:
             stored.write(x.data)
-            run_layer(network, x, layer, advance, exact=False)
+            run_layer(network, x, layer, lambda tokens: advance(tokens / 4), exact=False)
         gradient = np.empty_like(x)
         visit(_head_back(network, x, gradient))
         for layer in reversed(layers):
@@ -78,28 +82,38 @@ def walk_back(model: Model, chunks: Ints, visit: Callable[[list[Trace]], None], 
             stored.readinto(x.data)
             matrices = load_layer(model, layer, exact=False)
             backward = parallel_map(lambda key: _transposed(model.tensors[key[0]].matrix(key[1])), matrices)
-            take_back = partial(_layer_back, network, layer, matrices, dict(zip(matrices, backward, strict=True)))
-            found = parallel_map(take_back, zip(batches_of(network, x), batches_of(network, gradient), strict=True))
-            parallel_map(visit, map(list, zip(*found, strict=True)))
-            advance(3 * chunks.size)
+            transposes = dict(zip(matrices, backward, strict=True))
+            take_back = partial(_layer_back, network, layer, matrices, transposes, x, gradient)
+            batches = slices(len(x), batch_size(network) * network.length)
+            parallel_map(visit, _by_site(chain(*parallel_map(take_back, batches))))
+            advance(len(x) * 3 / 4)
     return float(np.einsum("ij,ij->", gradient, gradient, dtype=float)) * network.hp.embedding_scale**2
 
 
-def _walk_forward(network: Network, chunks: Ints, visit: Callable[[list[Trace]], None]) -> float:
+def _by_site(traces: Iterable[Trace]) -> Iterable[list[Trace]]:
+    sites = defaultdict(list)
+    for trace in traces:
+        sites[trace.site.names].append(trace)
+    return sites.values()
+
+
+def _walk_forward(network: Network, chunks: Ints, visit: Callable[[list[Trace]], None], advance: Advance) -> float:
     """For networks that the tape cannot follow: every output counts by its relative error."""
     x = network.embed(chunks)
     at_embedding = x.size / float(np.einsum("ij,ij->", x, x, dtype=float) / len(x))
 
-    def respond(matrices: Matrices, site: Site) -> list[Floats]:
+    def respond(matrices: Matrices, found: list[Trace], site: Site) -> list[Floats]:
         outputs = products(site, matrices)
         rows = [np.full(y.shape[1], len(y) ** 2 / max(np.einsum("ij,ij->", y, y), 1e-20), np.float32) for y in outputs]
-        visit([Trace(site, np.ones(len(x), np.float32), rows)])
+        seen = replace(site, inputs=site.inputs.copy())  # the layer may go on to overwrite them
+        found.append(Trace(seen, site.route.rows, [np.ones(len(x), np.float32)] * len(rows), rows, []))
         return outputs
 
-    with progress("study", network.hp.n_layer) as advance:
-        for layer in range(network.hp.n_layer):
-            drive(network.layer(x, layer, []), partial(respond, load_layer(network.model, layer, exact=False)))
-            advance(1)
+    for layer in range(network.hp.n_layer):
+        matrices, found = load_layer(network.model, layer, exact=False), list[Trace]()
+        drive(network.layer(x, layer, []), partial(respond, matrices, found))
+        parallel_map(visit, _by_site(found))
+        advance(len(x))
     if "output.weight" in network.model.tensors:
         visit(_head_back(network, x, np.empty_like(x)))
     return at_embedding
@@ -120,20 +134,20 @@ def _head_back(network: Network, x: Floats, gradient: Floats) -> list[Trace]:
         tape.give(site.inputs, back(g))
         tape.rewind()
         gradient[rows] = tape.take(part)
-        return Trace.of(site, [g])
+        return replace(Trace.of(site, rows.start, [g]), gradients=[])
 
     return parallel_map(work, slices(len(x), TOKEN_BLOCK))
 
 
 def _layer_back(
-    network: Network, layer: int, matrices: Matrices, backward: Matrices, batch: tuple[Floats, Floats]
+    network: Network, layer: int, matrices: Matrices, backward: Matrices, states: Floats, slopes: Floats, batch: slice
 ) -> list[Trace]:
     """Replaces the batch's gradient after the layer with the one before it."""
-    (x, gradient), tape, found = batch, Tape(), []
+    x, gradient, tape, found = states[batch], slopes[batch], Tape(), []
 
     def back(site: Site, outputs: list[Floats]) -> None:
         gradients = [tape.take(y) for y in outputs]
-        found.append(Trace.of(site, gradients))
+        found.append(Trace.of(site, batch.start, gradients))
         for name, g in zip(site.names, gradients, strict=True):
             tape.give(site.inputs, backward[name, site.route.expert](g))
 

@@ -6,11 +6,13 @@ from ggufsmith.core.model import Model
 from ggufsmith.quant.roles import layer_of, output_name
 from ggufsmith.runtime.architecture import read_hyperparameters
 
+STUDY_TOKENS = 8192  # in one backward pass
 _PROGRAM = 250_000_000  # bytes, of Python, its libraries and a vocabulary
 
 
 @dataclass(frozen=True)
 class Costs:
+    layers: int
     width: int
     widest_input: int  # of any matrix
     layer_weights: int  # in the largest layer
@@ -29,6 +31,7 @@ class Costs:
             active[name] = hp.n_expert_used if hp.n_expert and tensor.matrices > 1 else tensor.matrices
         head = model.tensors.get(output_name(model))
         return Costs(
+            hp.n_layer,
             hp.n_embd,
             max((tensor.columns for tensor in matrices.values()), default=0),
             max(layers.values(), default=0),

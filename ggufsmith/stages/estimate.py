@@ -14,14 +14,14 @@ from ggufsmith.display import size_text
 from ggufsmith.quant.presets import Preset, plan_types
 from ggufsmith.quant.roles import NEED_CALIBRATION
 from ggufsmith.quant.tensors import with_types
-from ggufsmith.runtime.costs import Costs
+from ggufsmith.runtime.costs import STUDY_TOKENS, Costs
 from ggufsmith.runtime.forward import PASS_TOKENS
 from ggufsmith.runtime.matrix import TOKEN_BLOCK, Matrix
 
 # What one weight costs to encode and check, in the time of one multiply-add.
 _PER_WEIGHT, _PER_TUNED_WEIGHT, _LATTICE_FACTOR = 500, 6000, 3
 _SHARE_OF_KERNEL = 0.8  # of a lone product's speed, that a whole pass reaches
-_STUDY_TOKENS = 4096
+_STUDY_PASSES = 5  # what the backward pass costs, in forward ones
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,7 @@ def estimate_release(model: Model, presets: Collection[Preset], effort: str, tok
     work += (
         eval_tokens * (costs.active_weights + costs.head_weights / 2) * (1 + 0.8 * len(presets)) + tuned * costs.cubes
     )
-    work += (
-        bool(tuned) * (effort == "best") * 8 * min(tokens, _STUDY_TOKENS) * (costs.active_weights + costs.head_weights)
-    )
+    work += bool(tuned) * (effort == "best") * _STUDY_PASSES * tokens * (costs.active_weights + costs.head_weights)
     for preset in presets:
         per_weight = _PER_TUNED_WEIGHT * (1 + (effort == "best")) if tuned and preset.uses_calibration else _PER_WEIGHT
         work += model.parameters * per_weight * (_LATTICE_FACTOR if preset.base in NEED_CALIBRATION else 1)
@@ -59,6 +57,7 @@ def estimate_release(model: Model, presets: Collection[Preset], effort: str, tok
         spills = fixed + activations > available_memory()
         memory = max(memory, costs.tuning_memory(1) if spills else fixed + activations)
         disk += 2 * (1 + tuned) * 4 * tokens * costs.width + spills * activations
+        disk += (effort == "best") * 4 * min(tokens, STUDY_TOKENS) * costs.width * costs.layers
     return Estimate(work / (_product_rate() * _SHARE_OF_KERNEL * cores), memory, disk)
 
 

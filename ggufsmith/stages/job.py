@@ -4,7 +4,7 @@ import hashlib
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from ggufsmith import __version__
@@ -95,20 +95,26 @@ class Job:
 
     @cached_property
     def _losses(self) -> Losses:
+        from ggufsmith.runtime.costs import STUDY_TOKENS
         from ggufsmith.tuning.resources import tuning_resources
-        from ggufsmith.tuning.sensitivity import measure_losses, sample_of
+        from ggufsmith.tuning.sensitivity import measure_losses
+        from ggufsmith.tuning.study import Study
 
         assert self.chunks is not None
-        sample = sample_of(self.chunks)
-        with tuning_resources(self.model, sample.size, 2, self.saved.folder):
-            return self.saved.losses(lambda: measure_losses(self.model, sample, self.saved.folder))
+        study = Study(self.saved.folder, self.chunks.size)
+        with tuning_resources(self.model, min(self.chunks.size, STUDY_TOKENS), 3, self.saved.folder):
+            return self.saved.losses(partial(measure_losses, self.model, self.chunks, study, self.effort == "best"))
 
     def _tune(self, files: Mapping[str, Design], drafts: list[Path], limit: ShardLimit) -> None:
         from ggufsmith.tuning.embedding import NAME, Embedding
         from ggufsmith.tuning.lockstep import Progress, Target, is_tuned, tune_layers
         from ggufsmith.tuning.resources import tuning_resources
+        from ggufsmith.tuning.study import Study
 
         assert self.chunks is not None
+        if self.effort == "best":
+            _ = self._losses  # which fills the study
+        study = Study(self.saved.folder, self.chunks.size)
         fineness, empty = 2 if self.effort == "best" else 1, Imatrix({}, [self.dataset], *self.chunks.shape)
 
         def keep(done: int, streams: list[Floats], entries: dict[str, Entry]) -> None:
@@ -130,5 +136,5 @@ class Job:
             writers = [Writer(self._shards(name, file.applied_to(self.model), limit)) for name, file in files.items()]
             targets = [Target(read_model(writer.paths[0]), writer.put) for writer in writers]
             resumed = Progress(*earlier) if earlier else None
-            entries = tune_layers(self.model, targets, self.chunks, fineness, resumed, keep)
+            entries = tune_layers(self.model, targets, self.chunks, fineness, study, resumed, keep)
         self.saved.keep_imatrix(replace(empty, entries=entries))

@@ -1,6 +1,6 @@
 """Fits and rounds the matrices that share one input."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -16,25 +16,31 @@ from ggufsmith.runtime.moments import Moments
 
 
 def fit(
-    weights: Mapping[str, Floats], types: Mapping[str, Type], moments: Moments, to_outputs: bool, fineness: int
+    weights: Mapping[str, Floats],
+    types: Mapping[str, Type],
+    moments: Moments,
+    to_outputs: bool,
+    fineness: int,
+    bands: Mapping[str, Sequence[Metric]],
 ) -> dict[str, Tensor]:
     """The targets in `moments` are the errors of the outputs if `to_outputs`, and else those of the inputs."""
     metric, errors = moments.metric(types[name] for name in weights), moments.crosses
     # With fewer tokens than columns, as a rare expert has, any error could be fitted and none predicted.
-    move = regress(errors, metric) if moments.tokens >= errors.shape[2] else np.zeros_like(errors[0])
+    well_seen = moments.tokens >= errors.shape[2]
+    move = regress(errors, metric) if well_seen else np.zeros_like(errors[0])
 
     def fit_one(name: str) -> Tensor:
         corrected = weights[name].take(metric.order, axis=1)
         corrected += move if to_outputs else _product(weights[name], move)
-        return rounded(corrected, metric, types[name], fineness)
+        return rounded(corrected, metric, types[name], fineness, bands[name] if well_seen else ())
 
     return dict(zip(weights, parallel_map(fit_one, weights), strict=True))
 
 
-def rounded(ordered: Floats, metric: Metric, type: Type, fineness: int) -> Tensor:
+def rounded(ordered: Floats, metric: Metric, type: Type, fineness: int, bands: Sequence[Metric] = ()) -> Tensor:
     """`ordered` has its columns in the metric's order, and is overwritten."""
     if type in FORMATS:
-        return Tensor.from_bytes(ordered.shape, type, round_with_feedback(ordered, metric, type, fineness))
+        return Tensor.from_bytes(ordered.shape, type, round_with_feedback(ordered, metric, type, fineness, bands))
     return Tensor.from_bytes(ordered.shape, type, encode(ordered.take(np.argsort(metric.order), axis=1), type))
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ from ggufsmith.runtime.matrix import pack
 from ggufsmith.runtime.moments import Sample, moments_of, tempering
 from ggufsmith.runtime.network import Site, Steps
 from ggufsmith.tuning.fitting import fit
+from ggufsmith.tuning.study import Study
 
 _LONGEST_ERROR = 4  # times the median token's
 
@@ -86,6 +87,7 @@ def tune_layers(
     targets: Sequence[Target],
     chunks: Ints,
     fineness: int,
+    study: Study,
     earlier: Progress | None,
     keep: Callable[[int, list[Floats], dict[str, Entry]], None],
 ) -> dict[str, Entry]:
@@ -93,16 +95,17 @@ def tune_layers(
     first, saved, entries = earlier or (0, [], {})
     models, collector = [model, *(target.draft for target in targets)], Collector(model, entries)
     source, *streams = (_Stream(m, chunks, saved[index] if saved else None) for index, m in enumerate(models))
+    row_metrics, emphasis = cache(study.row_metrics), cache(study.emphasis)
 
     def fit_site(wanted: list[Site], target: Target, stream: _Stream) -> dict[str, Tensor]:
         names, expert, to_outputs = wanted[0].names, wanted[0].route.expert, wanted[0].ends_branch
         weights = {name: floats_of(model.tensors[name].matrix(expert)) for name in names}
-        samples = [_sample(source, site, stream, batch) for batch, site in enumerate(wanted)]
+        weighing = batches_of(source.network, emphasis(names[0]))
+        samples = [_sample(source, site, stream, batch, weighing[batch]) for batch, site in enumerate(wanted)]
         with blame(f"{model.source}: {names[0]}", OverflowError):
             moments = moments_of(samples, weights[names[0]].shape[0 if to_outputs else 1])
-            fitted = fit(
-                weights, {name: target.draft.tensors[name].type for name in names}, moments, to_outputs, fineness
-            )
+            types = {name: target.draft.tensors[name].type for name in names}
+            fitted = fit(weights, types, moments, to_outputs, fineness, {name: row_metrics(name) for name in names})
         for name, tensor in fitted.items():
             target.put(name, expert * tensor.rows, tensor.read_all())
         return fitted
@@ -125,6 +128,8 @@ def tune_layers(
                 source.proceed(originals, leads=True)
                 map_within_memory(partial(follow, wanted), range(len(targets)))
             del originals
+            row_metrics.cache_clear()
+            emphasis.cache_clear()
             keep(layer + 1, [stream.x for stream in (source, *streams)], collector.settle())
             advance(1)
 
@@ -137,11 +142,11 @@ def tune_layers(
     return collector.entries
 
 
-def _sample(source: _Stream, wanted: Site, stream: _Stream, batch: int) -> Sample:
+def _sample(source: _Stream, wanted: Site, stream: _Stream, batch: int, emphasis: Floats) -> Sample:
     site = stream.sites[batch]
     rows, gains = site.route.rows, site.route.gains
     if not site.ends_branch:
-        return Sample.tempered(site.inputs, gains, lambda: _shortened(wanted.inputs - site.inputs))
+        return Sample.tempered(site.inputs, gains * emphasis[rows], lambda: _shortened(wanted.inputs - site.inputs))
 
     def shortfall() -> Floats:
         """What the unchanged matrix would leave between this residual stream and the source's."""
@@ -151,7 +156,7 @@ def _sample(source: _Stream, wanted: Site, stream: _Stream, batch: int) -> Sampl
         gap /= np.maximum(gains, 1e-6)[:, None]
         return gap
 
-    return Sample.tempered(site.inputs, gains, shortfall)
+    return Sample.tempered(site.inputs, gains * emphasis[rows], shortfall)
 
 
 def _shortened(errors: Floats) -> Floats:

@@ -4,9 +4,10 @@ import pytest
 from ggufsmith.core.model import Type
 from ggufsmith.quant.codec import decode, encode
 from ggufsmith.quant.formats import FORMATS
+from ggufsmith.quant.metric import factor
 from ggufsmith.quant.tensors import floats_of
 from ggufsmith.runtime.moments import Sample, moments_of
-from ggufsmith.tuning.fitting import fit
+from ggufsmith.tuning.fitting import fit, rounded
 
 pytestmark = pytest.mark.usefixtures("isa")
 
@@ -23,7 +24,7 @@ def fitted(w, seen, wanted, type, to_outputs=False):
     targets = (wanted - seen) @ w.T if to_outputs else wanted - seen
     halves = zip(np.array_split(seen, 2), np.array_split(targets, 2), strict=True)
     samples = [Sample.tempered(x, np.ones(len(x), np.float32), lambda t=t: t) for x, t in halves]
-    return floats_of(fit({"w": w}, {"w": type}, moments_of(samples, targets.shape[1]), to_outputs, 1)["w"])
+    return floats_of(fit({"w": w}, {"w": type}, moments_of(samples, targets.shape[1]), to_outputs, 1, {"w": ()})["w"])
 
 
 def error_ratio(type, tokens):
@@ -42,6 +43,23 @@ def test_feedback_lowers_the_held_out_error_of_every_type(type):
 @pytest.mark.parametrize("type", [Type.Q2_K, Type.Q4_0, Type.Q4_K], ids=lambda type: type.name)
 def test_an_expert_that_saw_few_tokens_is_no_worse_than_under_fast(type, tokens):
     assert error_ratio(type, tokens) <= 1.01
+
+
+@pytest.mark.parametrize("type", [Type.Q4_0, Type.Q3_K, Type.IQ4_XS, Type.IQ2_S], ids=lambda type: type.name)
+def test_rows_take_up_each_other_s_errors_where_the_next_layer_sums_them(type):
+    w, x, held_out = problem(256, 2000)
+    rng = np.random.default_rng(1)
+    readers = [rng.standard_normal((rows, rows // 4), np.float32) for rows in (100, 65)]
+    bands = [factor(reader @ reader.T, 1000, ()) for reader in readers]
+    metric = moments_of([Sample(x, np.ones(len(x), np.float32))]).metric([type])
+
+    def error(bands):
+        outputs = held_out @ (floats_of(rounded(w.take(metric.order, axis=1), metric, type, 1, bands)) - w).T
+        return np.array([np.sum((y @ r) ** 2) for y, r in zip(np.hsplit(outputs, [100]), readers, strict=True)])
+
+    assert all(error(bands) < 0.75 * error(()))
+    unrelated = [factor(np.eye(len(reader), dtype=np.float32), 1000, ()) for reader in readers]
+    np.testing.assert_allclose(error(unrelated), error(()), 0.05)
 
 
 @pytest.mark.parametrize("to_outputs", [False, True])
@@ -67,6 +85,14 @@ def test_a_rare_expert_does_not_chase_the_residual_stream_s_error(tokens):
     w, x, _ = problem(64, tokens)
     noise = 10 * np.random.default_rng(1).standard_normal(x.shape, np.float32)
     assert np.array_equal(fitted(w, x, x + noise, Type.F32, to_outputs=True), w)
+
+
+def test_a_rare_expert_s_rows_do_not_take_up_each_other_s_errors():
+    w, x, _ = problem(64, 60)
+    moments = moments_of([Sample(x, np.ones(len(x), np.float32), lambda: np.zeros_like(x))], 64)
+    bands = [factor(np.ones((len(w), len(w)), np.float32), 1000, ())]
+    alone, together = (fit({"w": w}, {"w": Type.Q4_0}, moments, False, 1, {"w": b})["w"] for b in ((), bands))
+    assert np.array_equal(alone.read_all(), together.read_all())
 
 
 def test_a_few_huge_tokens_do_not_ruin_the_matrix_for_the_rest():

@@ -19,7 +19,7 @@ def test_gradients_match_torch(checkpoint, converted, tmp_path, monkeypatch, nam
         rows.update(zip(traces[0].site.names, map(sum, zip(*(t.rows for t in traces), strict=True)), strict=True))
 
     with use_threads(1):
-        at_embedding = walk_back(read_gguf(converted(name)), ids, visit, tmp_path)
+        at_embedding = walk_back(read_gguf(converted(name)), ids, visit, tmp_path, lambda amount: None)
 
     model = reference_model(checkpoint(name))
     embedded = model.get_input_embeddings()(torch.tensor(ids)).detach().requires_grad_()

@@ -57,6 +57,30 @@ def test_presets_tuned_together_equal_those_tuned_alone(converted, tmp_path):
     assert (tmp_path / report.files[1].file).read_bytes() == alone.path.read_bytes()
 
 
+def test_best_gives_the_same_bytes_on_any_number_of_threads(converted, tmp_path, monkeypatch):
+    monkeypatch.setattr("ggufsmith.tuning.sensitivity.STUDY_TOKENS", 1500)
+    one, three = (
+        ggufsmith.quantize(converted("granitemoe"), "Q4_0", tmp_path / str(n), effort="best", threads=n, **CALIBRATION)
+        for n in (1, 3)
+    )
+    assert one.path.read_bytes() == three.path.read_bytes()
+
+
+def test_best_hides_errors_where_the_next_matrix_does_not_look(copy_of, tmp_path):
+    def narrow(weights):
+        for name in [name for name in weights if "o_proj" in name]:
+            left, sizes, right = torch.linalg.svd(weights[name].float())
+            weights[name] = (left[:, :8] * sizes[:8] @ right[:8]).to(weights[name].dtype)
+
+    edit_weights(folder := copy_of("llama"), narrow)
+    tuned, best = (
+        ggufsmith.quantize(folder, "F32", tmp_path / effort, effort=effort, tensor_type="attn_v=q2_k", **CALIBRATION)
+        for effort in ("tuned", "best")
+    )
+    assert types_of(best) == types_of(tuned)
+    assert divergence(best, folder) < 0.8 * divergence(tuned, folder)
+
+
 @pytest.mark.parametrize("effort", ["tuned", "best"])
 def test_a_text_so_short_that_experts_see_nothing(converted, tmp_path, effort):
     base, tiny = converted("granitemoe"), QUICK | {"chunks": 1, "context": 4}
