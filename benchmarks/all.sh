@@ -40,3 +40,6 @@ synthetic deep --layers 60 --width 1024 --inner 2816
 
 quality --models $gpt2 --presets IQ2_M,IQ3_XXS
 quality --plot "$here/../docs/divergence.png"
+quality --sides bundled --presets Q2_K,Q4_0,Q4_K_M
+for text in code languages; do quality --sides llama.cpp,tuned,best --text "$data/$text.txt" --chunks 4; done
+python "$here/techniques.py" --calibration "$data/calibration.txt" --text "$data/wiki.test.raw"

@@ -61,9 +61,6 @@ def rank_scores(model: Model, states: Floats) -> Floats:
 
 
 def agreements(base: Model, models: Sequence[Model], passages: Ints) -> list[Agreement]:
-    if len(passages) < 3:
-        raise InputError(f"{base.source}: an encoder is judged on at least 3 chunks, and there are {len(passages)}")
-
     def run(model: Model) -> tuple[Floats, Ints]:
         states = pooled(model, passages.tolist(), advance)
         units = states / np.maximum(np.linalg.norm(states, axis=1, keepdims=True), 1e-30)

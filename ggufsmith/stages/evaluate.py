@@ -78,7 +78,7 @@ def evaluate(
         if tasks:
             results = [score_tasks(one, tasks) for one in judged]
         elif base is None:
-            results = [_alone(one, evaluation_chunks(one, text, context, chunks)) for one in judged]
+            results = [_alone(one, text, context, chunks) for one in judged]
         else:
             reference = weights_of(open_source(base))
             results = _against(reference, judged, evaluation_chunks(reference, text, context, chunks))
@@ -91,10 +91,10 @@ def evaluate(
     return Ranking(sorted(ranked, key=lambda entry: entry.result.loss))
 
 
-def _alone(model: Model, ids: Ints) -> Evaluation:
-    if (own := compare(model, [], ids)[0]) is None:
+def _alone(model: Model, text: Path, context: int | None, count: int | None) -> Evaluation:
+    if architecture_of(model).kind == "encoder":
         raise InputError(f"{model.source}: an encoder has no perplexity; give a base model to compare it with")
-    return own
+    return measure([model], evaluation_chunks(model, text, context, count))[0]
 
 
 def _against(base: Model, models: list[Model], ids: Ints) -> Sequence[Evaluation | Agreement]:
@@ -108,9 +108,12 @@ def _against(base: Model, models: list[Model], ids: Ints) -> Sequence[Evaluation
 
 def evaluation_chunks(model: Model, text: Path, context: int | None, count: int | None) -> Ints:
     """An encoder's are short passages by default, so that there are many to rank."""
-    if context is None and architecture_of(model).kind == "encoder":
-        context = min(_PASSAGE, model.get(".context_length", int))
-    return chunks_for(model, text, context, count)
+    if architecture_of(model).kind != "encoder":
+        return chunks_for(model, text, context, count)
+    context = min(_PASSAGE, model.get(".context_length", int)) if context is None else context
+    if len(ids := chunks_for(model, text, context, count)) < 3:
+        raise InputError(f"{model.source}: an encoder is judged on at least 3 chunks, and there are {len(ids)}")
+    return ids
 
 
 def compare(base: Model, models: list[Model], ids: Ints) -> tuple[Evaluation | None, Sequence[Evaluation | Agreement]]:

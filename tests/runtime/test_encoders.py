@@ -82,3 +82,9 @@ def test_pairs_score_as_in_transformers_with_one_token_type(checkpoint, converte
     ours = ggufsmith.rerank(converted(name), "Which river?", documents)
     np.testing.assert_allclose(ours.scores, expected, atol=1e-4)
     assert ours.order == np.argsort(expected)[::-1].tolist()
+
+
+def test_too_few_chunks_to_rank_are_refused_before_any_file_is_made(checkpoint, tmp_path, monkeypatch):
+    monkeypatch.delattr("ggufsmith.stages.job.Job.write")
+    with pytest.raises(ggufsmith.InputError, match="at least 3 chunks, and there are 2"):
+        ggufsmith.release(checkpoint("bert"), "Q8_0", tmp_path, eval_chunks=2)
