@@ -11,9 +11,9 @@ from ggufsmith.core.threads import parallel_map
 from ggufsmith.quant.codec import SUPPORTED, decode
 from ggufsmith.quant.tensors import floats_of
 
-# The least similarity between a matrix and its source: their product over the greater of their squares. Two-bit
-# rounding gives about 0.9, a doubled matrix 0.5 and misplaced rows 0. Vectors are not rounded, so for them it is
-# the share of entries that equal the source's.
+# The least similarity between a matrix and its source: how much of the source it holds, or the source's norm over
+# its own if that is less. Two-bit rounding gives about 0.9, a doubled matrix 0.5 and misplaced rows 0. Error feedback
+# at under two bits adds much noise, and gives 0.75. For vectors, it is the share of entries that equal the source's.
 MIN_SIMILARITY = 0.6
 
 
@@ -60,7 +60,7 @@ def _similarity(ours: Tensor, theirs: Tensor) -> float:
     if ours.rows == 1:
         return float(np.isclose(floats_of(ours), floats_of(theirs), 0.01, 1e-6).mean())
     product, own, original = np.sum(parallel_map(lambda rows: _sums(ours, theirs, rows), ours.row_slices()), axis=0)
-    return float(product / max(own, original)) if original else 1.0
+    return float(np.minimum(product / original, np.sqrt(original / max(own, original)))) if original else 1.0
 
 
 def _running_order(name: str) -> tuple[float, str]:
