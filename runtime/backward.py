@@ -23,7 +23,7 @@ from ggufsmith.runtime import ops
 from ggufsmith.runtime.backend import Product
 from ggufsmith.runtime.forward import (
     Matrices,
-    batch_size,
+    batch_rows,
     drive,
     load_layer,
     network_for,
@@ -84,8 +84,7 @@ def walk_back(
             backward = parallel_map(lambda key: _transposed(model.tensors[key[0]].matrix(key[1])), matrices)
             transposes = dict(zip(matrices, backward, strict=True))
             take_back = partial(_layer_back, network, layer, matrices, transposes, x, gradient)
-            batches = slices(len(x), batch_size(network) * network.length)
-            parallel_map(visit, _by_site(chain(*parallel_map(take_back, batches))))
+            parallel_map(visit, _by_site(chain(*parallel_map(take_back, batch_rows(network, len(x))))))
             advance(len(x) * 3 / 4)
     return float(np.einsum("ij,ij->", gradient, gradient, dtype=float)) * network.hp.embedding_scale**2
 

@@ -47,8 +47,12 @@ def passes(network: Network, chunks: Ints) -> list[Ints]:
     return [chunks[part] for part in slices(len(chunks), size * batches)]
 
 
+def batch_rows(network: Network, tokens: int) -> list[slice]:
+    return slices(tokens, batch_size(network) * network.length)
+
+
 def batches_of(network: Network, x: Floats) -> list[Floats]:
-    return [x[rows] for rows in slices(len(x), batch_size(network) * network.length)]
+    return [x[rows] for rows in batch_rows(network, len(x))]
 
 
 def load_layer(model: Model, index: int, exact: bool = True) -> Matrices:

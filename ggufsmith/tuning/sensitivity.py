@@ -42,8 +42,7 @@ def measure_losses(model: Model, chunks: Ints, study: Study, thorough: bool) -> 
         if thorough:
             study.observe(traces, places[first].ravel())
         with blame(f"{model.source}: {traces[0].site.names[0]}", OverflowError):
-            found = _tensor_losses(model, traces, study, places[first].ravel())
-        losses.update(found)
+            losses.update(_tensor_losses(model, traces, study, places[first].ravel()))
 
     study.clear()
     with progress("study", sum(chunks[part].size for part in (first, *others)) * hp.n_layer) as advance:
