@@ -2,7 +2,7 @@ VENV ?= .venv
 PYTHON ?= python3
 BIN := $(abspath $(VENV))/bin
 export PATH := $(BIN):$(PATH)
-KERNELS := $(wildcard $(foreach folder,ggufsmith/core quant runtime,$(addprefix $(folder)/*.,pyx pxd pxi)))
+KERNELS := $(wildcard $(foreach folder,ggufsmith/core quant quant/* runtime/backends/cpu runtime/backends/cpu/*,$(addprefix $(folder)/*.,pyx pxd pxi)))
 
 .PHONY: test lint bench
 

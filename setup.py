@@ -17,7 +17,7 @@ if platform.machine().lower() in ("x86_64", "amd64"):
         ISA_FLAGS["amx"] = [*ISA_FLAGS["avx512vnni"], "-mamx-tile", "-mamx-int8"]
 elif platform.machine().lower() in ("aarch64", "arm64"):
     ISA_FLAGS["neon"] = ["-march=armv8.2-a+dotprod"]
-BUILDS = [("runtime", isa) for isa in ISA_FLAGS]
+BUILDS = [("runtime.backends.cpu", isa) for isa in ISA_FLAGS]
 BUILDS += [("quant", isa) for isa in ISA_FLAGS if isa in ("portable", "avx2", "avx512")]  # they use no dot products
 
 # The compiler may not fuse on its own: AVX2 and AVX-512 must give the same bytes.
@@ -40,10 +40,11 @@ def link_tree() -> None:
 
 def kernels(package: str, isa: str) -> Extension:
     """The package's `_kernels.pyx`, as the module `_kernels_<isa>`."""
-    source = Path(f"build/kernels/{package}_{isa}.pyx")
-    if not source.exists():
+    source = Path(f"build/kernels/{package.partition('.')[0]}_{isa}.pyx")
+    text = f'include "ggufsmith/{package.replace(".", "/")}/_kernels.pyx"\n'
+    if not source.exists() or source.read_text() != text:
         source.parent.mkdir(parents=True, exist_ok=True)
-        source.write_text(f'include "ggufsmith/{package}/_kernels.pyx"\n')
+        source.write_text(text)
     return Extension(
         f"ggufsmith.{package}._kernels_{isa}",
         [str(source)],

@@ -7,12 +7,12 @@ import numpy as np
 from ggufsmith.core.cpu import build_name
 from ggufsmith.core.model import Tensor, Type
 from ggufsmith.display import table
-from ggufsmith.quant.codec import encode
-from ggufsmith.runtime import ops
-from ggufsmith.runtime.backend import Attention
-from ggufsmith.runtime.isa import kernels
-from ggufsmith.runtime.matrix import Matrix
-from ggufsmith.runtime.resident import pack_resident
+from ggufsmith.quant.formats.codec import encode
+from ggufsmith.runtime.backends import cpu
+from ggufsmith.runtime.backends.cpu.isa import kernels
+from ggufsmith.runtime.backends.cpu.resident import pack_resident
+from ggufsmith.runtime.backends.operations import Heads
+from ggufsmith.runtime.backends.sequences import Cache, Sequences
 
 TYPES = (Type.F32, Type.BF16, Type.Q8_0, Type.Q6_K, Type.Q5_0, Type.Q4_K, Type.Q2_K, Type.IQ4_XS, Type.IQ2_S)
 rng = np.random.default_rng(0)
@@ -41,14 +41,14 @@ peaks = {n: rate(kernels.spin_tile(n, 20000), lambda n=n: kernels.spin_tile(n, 2
 memory = np.ones(40_000_000, np.uint64)
 bandwidth, rows, x = rate(memory.nbytes, memory.max), [], rng.standard_normal((528, 4096), np.float32)
 for type in TYPES:
-    matrix = Matrix.pack(weights(type, 1024, 4096))
+    matrix = cpu.pack(weights(type, 1024, 4096))
     speed = rate(x.size * 1024, lambda matrix=matrix: matrix(x))
     rows.append(row(f"Product, {type.name}", speed, peaks[matrix.scheme.per_word], "GMAC/s"))
 q, k, v = (rng.standard_normal((512, width), np.float32) for width in (1024, 512, 512))
-speed = rate(512 * q.size, lambda: ops.attend(q, k, v, Attention(np.array([[512, 0]]), 64, 0.1, 512)))
+speed = rate(512 * q.size, lambda: cpu.attend(q, k, v, None, Heads(64, 64, 0.1), Sequences.of([(512, 0)]), ""))
 rows.append(row("Attention, 512 tokens", speed, peaks[1], "GMAC/s"))
 for type in TYPES[1:6]:
     (resident,) = pack_resident([tensor := weights(type, 1 << 16, 4096)])
-    speed = rate(tensor.nbytes, lambda resident=resident: resident(x[:1], np.zeros(1, np.int64), None))
+    speed = rate(tensor.nbytes, lambda resident=resident: resident(x[:1], np.zeros(1, np.int64), Cache(1)))
     rows.append(row(f"One token, {type.name}", speed, bandwidth, "GB/s of the file"))
 print(table([f"Kernel ({build_name(kernels)})", "Speed", "Peak", "Share"], rows))

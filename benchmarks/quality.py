@@ -38,8 +38,8 @@ def made(path, make):
     """`make` writes to the path that it is given."""
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        make(draft := path.with_name("draft-" + path.name))
-        draft.replace(path)
+        make(unfinished := path.with_name("draft-" + path.name))
+        unfinished.replace(path)
     return path
 
 

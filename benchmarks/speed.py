@@ -15,12 +15,12 @@ from timeit import timeit
 
 from peers import GGUFSMITH, Run, divergence, peer, run, save_logits
 
+from ggufsmith.commands.run import load
 from ggufsmith.convertor.location import locate
 from ggufsmith.defaults import EFFORTS, RELEASE_PRESETS
 from ggufsmith.runtime.generation.generator import Prompt
 from ggufsmith.runtime.generation.sampling import Sampling
 from ggufsmith.source import CALIBRATION_TEXT, EVALUATION_TEXT
-from ggufsmith.stages.run import load
 
 REPEATS = 5  # of a generation, which is short
 

@@ -9,17 +9,19 @@ from unittest.mock import patch
 import numpy as np
 
 from ggufsmith.core.shards import ShardLimit, read_model
+from ggufsmith.defaults import EFFORTS
 from ggufsmith.display import table
-from ggufsmith.quant import feedback
-from ggufsmith.quant.presets import find_preset
-from ggufsmith.runtime.metrics import measure
-from ggufsmith.runtime.transformer import Transformer
+from ggufsmith.pipeline.job import Job
+from ggufsmith.pipeline.machine import use_machine
+from ggufsmith.pipeline.planning import Request
+from ggufsmith.pipeline.saved import Saved
+from ggufsmith.quant.planning.presets import find_preset
+from ggufsmith.quant.rounding import gptq
+from ggufsmith.runtime.evaluation.metrics import measure
+from ggufsmith.runtime.modules import linear
+from ggufsmith.runtime.modules.linear import Site
 from ggufsmith.source import chunks_for, open_source, weights_of
-from ggufsmith.stages.job import Job
-from ggufsmith.stages.machine import use_machine
-from ggufsmith.stages.planning import Request
-from ggufsmith.stages.saved import Saved
-from ggufsmith.tuning import fitting, study
+from ggufsmith.tuning import fisher, fitting
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--calibration", type=Path, required=True, help="its first 32 chunks are used")
@@ -30,22 +32,26 @@ parser.add_argument("--threads", type=int, default=2)
 args = parser.parse_args()
 
 
-def last_as_any_other(self, inputs, route, module):
-    return (yield from self.project(inputs, route, module))[0]
+def as_any_other(linears, inputs, route, writes_residual=False):
+    return Site(linears, inputs, route)
 
 
-trials = feedback._trials
+trials = gptq._trials
 # Each technique, the effort that it belongs to, and what switches it off.
 TECHNIQUES = [
     ("Imatrix-weighted rounding", "fast", None),
-    ("Error feedback", "tuned", None),
-    ("Scales tried under feedback", "tuned", patch.object(feedback, "_trials", lambda *_: np.zeros((3, 4), "f"))),
+    ("GPTQ", "tuned", None),
+    ("Scales tried under GPTQ", "tuned", patch.object(gptq, "_trials", lambda *_: np.zeros((3, 4), "f"))),
     ("Correction of earlier layers", "tuned", patch.object(fitting, "regress", lambda halves, _: 0 * halves[0])),
-    ("Correction of the residual stream", "tuned", patch.object(Transformer, "_last", last_as_any_other)),
+    ("Correction of the residual stream", "tuned", patch.object(linear, "Site", as_any_other)),
     ("Allocation of types", "best", None),
-    ("Error feedback between rows", "best", patch.object(study.Study, "row_metrics", lambda *_: [])),
-    ("Emphasis on tokens", "best", patch.object(study, "_EMPHASIS", 0)),
-    ("More scales", "best", patch.object(feedback, "_trials", lambda type, _: trials(type, 1))),
+    ("Two-sided rounding", "best", patch.object(fisher.Fisher, "output_hessians", lambda *_: [])),
+    ("Token weights", "best", patch.object(fisher, "_WEIGHT_POWER", 0)),
+    (
+        "More scales",
+        "best",
+        patch.object(gptq, "_trials", lambda type, _: trials(type, EFFORTS["tuned"].scale_candidates)),
+    ),
 ]
 
 with use_machine(args.threads, "cpu"), tempfile.TemporaryDirectory() as scratch:
@@ -58,8 +64,8 @@ with use_machine(args.threads, "cpu"), tempfile.TemporaryDirectory() as scratch:
             for *_, off in reversed(TECHNIQUES[index + 1 :]):
                 if off:
                     switches.enter_context(off)
-            ((drafts,),) = (done.values() for done in job.write({f"{index}.gguf": design}, ShardLimit()))
-        files.append(read_model(drafts[0]))
+            ((unfinished_files,),) = (done.values() for done in job.write({f"{index}.gguf": design}, ShardLimit()))
+        files.append(read_model(unfinished_files[0]))
     klds = [result.kld for result in measure([model, *files], chunks_for(model, args.text, 512, 32))[1:]]
 
 rows = [

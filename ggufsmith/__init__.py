@@ -15,30 +15,30 @@ __version__ = "0.4.0"
 
 if TYPE_CHECKING:
     from ggufsmith.batching.batch import batch
+    from ggufsmith.commands.chat import chat
+    from ggufsmith.commands.convert import convert
+    from ggufsmith.commands.edit import edit
+    from ggufsmith.commands.embed import embed, rerank
+    from ggufsmith.commands.evaluate import evaluate
+    from ggufsmith.commands.imatrix import imatrix
+    from ggufsmith.commands.info import info
+    from ggufsmith.commands.inspect import inspect
+    from ggufsmith.commands.merge import merge
+    from ggufsmith.commands.quantize import quantize
+    from ggufsmith.commands.release import release
+    from ggufsmith.commands.run import run
+    from ggufsmith.commands.split import split
+    from ggufsmith.commands.tokenize import tokenize
+    from ggufsmith.commands.verify import verify
     from ggufsmith.serving.serve import serve
-    from ggufsmith.stages.chat import chat
-    from ggufsmith.stages.convert import convert
-    from ggufsmith.stages.edit import edit
-    from ggufsmith.stages.embed import embed, rerank
-    from ggufsmith.stages.evaluate import evaluate
-    from ggufsmith.stages.imatrix import imatrix
-    from ggufsmith.stages.info import info
-    from ggufsmith.stages.inspect import inspect
-    from ggufsmith.stages.merge import merge
-    from ggufsmith.stages.quantize import quantize
-    from ggufsmith.stages.release import release
-    from ggufsmith.stages.run import run
-    from ggufsmith.stages.split import split
-    from ggufsmith.stages.tokenize import tokenize
-    from ggufsmith.stages.verify import verify
 else:
 
     def __getattr__(name: str) -> object:
-        """Stages load on first use, so that `--help` does not wait for NumPy."""
+        """Commands load on first use, so that `--help` does not wait for NumPy."""
         if name not in __all__:
             raise AttributeError(f"module 'ggufsmith' has no attribute {name!r}")
-        elsewhere = {"batch": "batching.batch", "rerank": "stages.embed", "serve": "serving.serve"}
-        return getattr(importlib.import_module(f"ggufsmith.{elsewhere.get(name, f'stages.{name}')}"), name)
+        elsewhere = {"batch": "batching.batch", "rerank": "commands.embed", "serve": "serving.serve"}
+        return getattr(importlib.import_module(f"ggufsmith.{elsewhere.get(name, f'commands.{name}')}"), name)
 
     def __dir__() -> list[str]:
         return [*__all__, "__version__"]

@@ -1,9 +1,22 @@
 """Defaults that the functions use and `--help` shows."""
 
+from typing import NamedTuple
+
+
+class Effort(NamedTuple):
+    tunes: bool  # rounds by GPTQ, and corrects for the errors of earlier layers
+    uses_gradients: bool  # to allocate types, weigh tokens and round on both sides
+    scale_candidates: int  # for each sub-block under GPTQ; a type with offsets tries a grid as fine
+
+
+EFFORTS = {
+    "fast": Effort(tunes=False, uses_gradients=False, scale_candidates=0),
+    "tuned": Effort(tunes=True, uses_gradients=False, scale_candidates=9),
+    "best": Effort(tunes=True, uses_gradients=True, scale_candidates=18),
+}
 RELEASE_PRESETS = ("Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0")
 CONTEXT = 512
 CALIBRATION_TOKENS = 131_072  # unless a number of chunks is given
-EFFORTS = ("fast", "tuned", "best")
 HELLASWAG_TASKS = 400
 HUB_FILE_LIMIT = "50GB"
 HOST, PORT = "127.0.0.1", 8080

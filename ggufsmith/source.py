@@ -15,12 +15,13 @@ from ggufsmith.core.hub_files import find_hub_file, names_hub_file
 from ggufsmith.core.model import Ints, Model
 from ggufsmith.core.shards import SHARD_ENDING, read_model
 from ggufsmith.defaults import CALIBRATION_TOKENS, CONTEXT
-from ggufsmith.quant.formats import FORMATS
+from ggufsmith.quant.formats.table import FORMATS
+from ggufsmith.quant.planning.roles import is_native
 from ggufsmith.quant.tensors import checked, widened
 
 if TYPE_CHECKING:
     from ggufsmith.convertor.conversion import Conversion
-    from ggufsmith.runtime.agreement import PairEncoder
+    from ggufsmith.runtime.evaluation.agreement import PairEncoder
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +103,7 @@ def weights_of(source: Source, full_precision: bool = False) -> Model:
     if not model.tensors or str(model.metadata.get("general.type")) == "imatrix":
         raise InputError(f"{model.source}: holds no model weights")
     for name, tensor in model.tensors.items():
-        if full_precision and tensor.type in FORMATS:
+        if full_precision and tensor.type in FORMATS and not is_native(model, name):
             raise InputError(f"{model.source}: already quantized ({name} is {tensor.type.name}); use its source")
     return widened(checked(model)) if source.conversion else checked(model)
 
@@ -119,8 +120,8 @@ def chunks_for(
 
     A model with learned positions gets no longer a default context than it has positions.
     """
-    from ggufsmith.runtime.architecture import generates
-    from ggufsmith.runtime.chunks import cut_chunks, evenly, texts_in
+    from ggufsmith.runtime.architectures import generates
+    from ggufsmith.runtime.evaluation.chunks import cut_chunks, evenly, texts_in
     from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
 
     if context is None:
@@ -143,7 +144,7 @@ def calibration_chunks(model: Model, path: Path, context: int | None, count: int
 
 def evaluation_chunks(model: Model, text: Path, context: int | None, count: int | None) -> Ints:
     """A pooled model's are short passages by default, so that there are many to rank."""
-    from ggufsmith.runtime.architecture import gives_logits
+    from ggufsmith.runtime.architectures import gives_logits
 
     if gives_logits(model):
         return chunks_for(model, text, context, count)

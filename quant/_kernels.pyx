@@ -1,7 +1,7 @@
 """Vector kernels for block formats. `codec.py` checks shapes and allocates; these only loop."""
 
 include "ggufsmith/core/selftest.pxi"
-include "search.pxi"
-include "lattice.pxi"
-include "codec.pxi"
-include "feedback.pxi"
+include "rounding/search.pxi"
+include "rounding/lattice.pxi"
+include "formats/codec.pxi"
+include "rounding/gptq.pxi"

@@ -10,11 +10,11 @@ from ggufsmith.core.errors import InputError, blame
 from ggufsmith.core.marks import OF_ROUNDING
 from ggufsmith.core.model import Bytes, Floats, Model, Tensor, Type, Value
 from ggufsmith.core.threads import parallel_map
-from ggufsmith.quant.codec import INTEGER_TYPES, SUPPORTED, all_finite, decode, recode
-from ggufsmith.quant.imatrix import Imatrix
-from ggufsmith.quant.presets import Plan
-from ggufsmith.quant.roles import is_quantizable
-from ggufsmith.quant.tolerance import guided
+from ggufsmith.quant.formats.codec import INTEGER_TYPES, SUPPORTED, all_finite, decode, recode
+from ggufsmith.quant.planning.presets import Plan
+from ggufsmith.quant.planning.roles import is_quantizable
+from ggufsmith.quant.rounding.imatrix import Imatrix
+from ggufsmith.quant.rounding.tolerance import guided
 
 
 def floats_of(tensor: Tensor) -> Floats:

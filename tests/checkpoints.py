@@ -12,7 +12,8 @@ from safetensors.torch import load_file, save_file
 import layouts
 import rwkv6
 import vocabularies
-from ggufsmith.runtime.forward import final_states, network_for, output_head
+from ggufsmith.runtime.architectures import network_for
+from ggufsmith.runtime.passes.layers import final_states, output_head
 from vocabularies import VOCAB, spm
 
 
@@ -183,7 +184,7 @@ def reference_model(folder):
 def logits_of(model, ids):
     """Ours, as (tokens, vocabulary)."""
     network = network_for(model, len(ids))
-    return output_head(network)(final_states(network, ids[None], lambda amount: None)[0])
+    return output_head(network.head)(final_states(network, ids[None], lambda amount: None)[0])
 
 
 @torch.no_grad()

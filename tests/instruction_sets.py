@@ -9,12 +9,25 @@ import pytest
 from ggufsmith.core._cpu import supported
 from ggufsmith.core.cpu import kernels_for
 
-_USERS = {"quant": ["codec", "feedback"], "runtime": ["matrix", "ops", "resident", "program", "generation.session"]}
+_USERS = {
+    "quant": ["formats.codec", "rounding.gptq"],
+    "runtime.backends.cpu": [
+        "arrays",
+        "attention",
+        "matrix",
+        "recurrence",
+        "replay",
+        "resident",
+        "routing",
+        "rows",
+        "scores",
+    ],
+}
 _NAMES = supported()
 if folder := os.environ.get("EMULATED_KERNELS"):  # builds that take the place of the real ones
     _NAMES = [path.stem.removeprefix("_kernels_") for path in sorted(Path(folder, "runtime").glob("*.so"))]
     for package in _USERS:
-        importlib.import_module(f"ggufsmith.{package}").__path__.insert(0, str(Path(folder, package)))
+        importlib.import_module(f"ggufsmith.{package}").__path__.insert(0, str(Path(folder, package.partition(".")[0])))
 
 
 @pytest.fixture(params=_NAMES)

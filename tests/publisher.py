@@ -18,7 +18,7 @@ _PROGRAM = """
 import os, pkgutil, signal, sys
 sys.modules.update(torch=None, transformers=None)
 from ggufsmith.cli import main
-from ggufsmith.stages.job import Job
+from ggufsmith.pipeline.job import Job
 tune = Job._tune
 Job._tune = lambda job, files, *rest: print("TUNED", *files, file=sys.stderr) or tune(job, files, *rest)
 if target := os.environ.get("KILL_IN"):

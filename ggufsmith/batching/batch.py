@@ -22,8 +22,8 @@ from ggufsmith.core.progress import progress, show_progress
 from ggufsmith.core.threads import usable_cores
 from ggufsmith.defaults import RELEASE_PRESETS
 from ggufsmith.display import table
-from ggufsmith.stages.output import listed
-from ggufsmith.stages.releasing.targets import ALL
+from ggufsmith.pipeline.output import listed
+from ggufsmith.pipeline.releasing.targets import ALL
 
 log = logging.getLogger(__name__)
 

@@ -14,12 +14,12 @@ from ggufsmith.convertor.weights.adapter import CONFIG as ADAPTER_CONFIG
 from ggufsmith.core.errors import InputError, blame
 from ggufsmith.core.files import read_text, stamp_of
 from ggufsmith.core.hub import blame_hub, retried
+from ggufsmith.pipeline.job import find_effort
+from ggufsmith.pipeline.output import Output, listed
+from ggufsmith.pipeline.releasing.options import check_name
+from ggufsmith.pipeline.releasing.targets import checked_labels
 from ggufsmith.publishing.repository import check_repo
-from ggufsmith.quant.recipe import read_rules
-from ggufsmith.stages.job import find_effort
-from ggufsmith.stages.output import Output, listed
-from ggufsmith.stages.releasing.options import check_name
-from ggufsmith.stages.releasing.targets import checked_labels
+from ggufsmith.quant.planning.recipe import read_rules
 
 Settings = dict[str, Any]
 

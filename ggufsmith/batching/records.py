@@ -33,8 +33,10 @@ class Record:
 
     def keep(self, key: str | None) -> None:
         stamps = {path.name: stamp_of(path) for path in sorted(self.folder.glob("[!.]*")) if key and path.is_file()}
-        with staged(self._path) as draft:
-            draft.write_text(json.dumps({"version": RECORD_VERSION, "owner": self.owner, "key": key, "stamps": stamps}))
+        with staged(self._path) as unfinished:
+            unfinished.write_text(
+                json.dumps({"version": RECORD_VERSION, "owner": self.owner, "key": key, "stamps": stamps})
+            )
 
     def stored(self) -> dict[str, Any]:
         """A damaged record counts as none."""

@@ -22,10 +22,10 @@ from ggufsmith.core.hub_files import find_hub_file, names_hub_file
 from ggufsmith.core.shards import read_model
 from ggufsmith.core.staging import workspace
 from ggufsmith.defaults import RELEASE_PRESETS
+from ggufsmith.pipeline.releasing.plan import DryRun
 from ggufsmith.publishing.folder import open_folder
 from ggufsmith.publishing.report import REPORT
 from ggufsmith.publishing.upload import upload
-from ggufsmith.stages.releasing.plan import DryRun
 
 log = logging.getLogger(__name__)
 

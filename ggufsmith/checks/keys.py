@@ -15,9 +15,8 @@ from ggufsmith.core.errors import InputError
 from ggufsmith.core.marks import USER_KEYS
 from ggufsmith.core.model import Model, Value
 from ggufsmith.core.vocabulary import INFILL_SPELLINGS, KEY, SPACE, TEMPLATE_KEY
-from ggufsmith.runtime.architecture import is_causal, read_hyperparameters
-from ggufsmith.runtime.pooling import pooling_of
-from ggufsmith.runtime.rope import rope_of
+from ggufsmith.runtime.architectures import network_for
+from ggufsmith.runtime.evaluation.pooling import pooling_of
 from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
 
 # These may be on one side alone, if the model computes the same either way.
@@ -84,13 +83,9 @@ def _shown(value: Value | None) -> str:
 
 def _effect(model: Model) -> object:
     try:
-        hp = read_hyperparameters(model)
-        ropes = [rope_of(model, hp, 2, windowed) for windowed in {False, bool(hp.window)}]
+        return network_for(model), pooling_of(model)
     except InputError as error:
         return str(error)
-    turns = [rope and (rope.cos.tolist(), rope.sin.tolist()) for rope in ropes]
-    value_size = model.get(".attention.value_length", int, hp.head_size)
-    return hp, turns, value_size, is_causal(model), pooling_of(model)
 
 
 def _vocabulary_faults(ours: Tokenizer, theirs: Tokenizer, keys: list[str]) -> Iterator[str]:

@@ -7,9 +7,8 @@ from ggufsmith.core.errors import InputError
 from ggufsmith.core.model import Model, Type
 from ggufsmith.core.threads import parallel_map
 from ggufsmith.core.vocabulary import KEY
-from ggufsmith.quant.codec import SUPPORTED, all_finite
-from ggufsmith.runtime.architecture import ARCHITECTURES
-from ggufsmith.runtime.forward import network_for
+from ggufsmith.quant.formats.codec import SUPPORTED, all_finite
+from ggufsmith.runtime.architectures import can_run, network_for
 from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
 
 _LONGEST_NAME = 63
@@ -21,15 +20,12 @@ def check_loader(model: Model) -> Check:
         failure = next(_problems(model), None)
     except InputError as error:
         failure = str(error).removeprefix(model.source + ": ")
-    if failure is None and model.architecture not in ARCHITECTURES:
-        return Check(
-            "loader", "skipped", f"the container is sound, and {model.architecture} is not a known architecture"
-        )
+    if failure is None and not can_run(model):
+        return Check("loader", "skipped", f"the container is sound, and {model.architecture} is not known in this form")
     return Check.of("loader", failure, "keys, vocabulary, tensor names, shapes and types")
 
 
 def _problems(model: Model) -> Iterator[str]:
-    architecture = model.architecture
     for key, value in model.metadata.items():
         if not key:
             yield "a key is empty"
@@ -44,8 +40,8 @@ def _problems(model: Model) -> Iterator[str]:
             yield f"the tensor name {name} is longer than {_LONGEST_NAME} bytes"
         if name.endswith(("_norm.weight", ".bias")) and tensor.type != Type.F32:
             yield f"{name} is {tensor.type.name}, and norms and biases must be F32"
-    if architecture in ARCHITECTURES:
-        network_for(model, 1)
+    if can_run(model):
+        network_for(model)
         Tokenizer(model)
 
 

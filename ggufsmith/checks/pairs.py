@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ggufsmith.checks.check import Check
 from ggufsmith.core.model import Model
-from ggufsmith.runtime.agreement import agreements
+from ggufsmith.runtime.evaluation.agreement import agreements
 from ggufsmith.source import EVALUATION_TEXT, Source, evaluation_chunks, weights_of
 
 _PAIRS, _LEAST_AGREEMENT, _LEAST_COSINE = 32, 0.99, 0.999

@@ -6,11 +6,11 @@ from collections import Counter
 from ggufsmith.checks.check import Check
 from ggufsmith.core.errors import InputError
 from ggufsmith.core.model import Model
-from ggufsmith.quant.imatrix import Imatrix
-from ggufsmith.quant.roles import fitting_type, is_quantizable
+from ggufsmith.quant.planning.roles import fitting_type, is_quantizable
+from ggufsmith.quant.rounding.imatrix import Imatrix
 from ggufsmith.quant.tensors import with_types
-from ggufsmith.runtime.agreement import Agreement
-from ggufsmith.runtime.comparison import Compared, is_worse
+from ggufsmith.runtime.evaluation.agreement import Agreement
+from ggufsmith.runtime.evaluation.comparison import Compared, is_worse
 
 TWIN_FACTOR, TWIN_ERRORS = 1.5, 3  # a file is clearly worse past this many times its twin's loss, and standard errors
 LEAST_AGREEMENT = 0.5  # on top tokens; for pooled models, in cosine and in rank

@@ -13,12 +13,13 @@ from ggufsmith.checks.check import Check
 from ggufsmith.core.memory import available_memory
 from ggufsmith.core.model import Floats, Ints, Model, Type
 from ggufsmith.core.threads import thread_count
-from ggufsmith.quant.fold import EMBEDDING
+from ggufsmith.quant.rounding.fold import EMBEDDING
 from ggufsmith.quant.tensors import with_types
-from ggufsmith.runtime.architecture import read_hyperparameters
-from ggufsmith.runtime.forward import network_for, output_head, run_layer
-from ggufsmith.runtime.pooling import is_reranker, label_logits, pool
-from ggufsmith.runtime.rope import still_pairs
+from ggufsmith.runtime.architectures import network_for
+from ggufsmith.runtime.backends.choice import HOST_BACKEND
+from ggufsmith.runtime.evaluation.pooling import is_reranker, label_logits, pool
+from ggufsmith.runtime.modules.rope import Rope
+from ggufsmith.runtime.passes.layers import output_head, run_layer
 
 if TYPE_CHECKING:
     from ggufsmith.convertor.conversion import Conversion
@@ -93,8 +94,9 @@ def _load(transformers: Any, conversion: "Conversion", dtype: object) -> Any:
         if (rows := conversion.model.tensors[EMBEDDING].rows) > model.get_input_embeddings().num_embeddings:
             model.resize_token_embeddings(rows, mean_resizing=False)
         model = importlib.import_module("peft").PeftModel.from_pretrained(model, conversion.location.folder)
-    if (still := still_pairs(conversion.model, read_hyperparameters(conversion.model))).size:
-        (rope,) = (module for name, module in model.named_modules() if name.endswith("language_model.rotary_emb"))
+    ours = next(network_for(conversion.model).all_of(Rope), None)
+    if ours and (still := [pair for pair, frequency in enumerate(ours.frequencies) if not frequency]):
+        (rope,) = (module for name, module in model.named_modules() if name.endswith("model.rotary_emb"))
         rope.inv_freq[still] = 0
     return model.eval()
 
@@ -119,16 +121,18 @@ def _quiet_transformers() -> Iterator[tuple[Any, Any]]:
 
 def run_gguf(model: Model, ids: Ints) -> Reference:
     """In F32, on our runtime."""
-    network = network_for(with_types(model, dict.fromkeys(model.tensors, Type.F32), {}), len(ids))
-    x, streams = network.embed(ids[None]), []
-    for layer in range(network.hp.n_layer):
-        streams.append(x.copy())
-        run_layer(network, x, layer, lambda amount: None)
-    result = network.output_site(x).inputs
-    if network.has_logits:
-        result = output_head(network)(result)
+    model = with_types(model, dict.fromkeys(model.tensors, Type.F32), {})
+    network = network_for(model, len(ids))
+    batch = network.embed(HOST_BACKEND.get(), ids[None])
+    streams = []
+    for layer in network.layers:
+        streams.append(batch.x.copy())
+        run_layer(layer, [batch], lambda amount: None)
+    result = network.head.states(batch)
+    if network.head.output:
+        result = output_head(network.head)(result)
     elif is_reranker(model):
-        result = label_logits(network.model, pool(model, result)[None])
+        result = label_logits(model, pool(model, result)[None])
     return Reference(ids, streams, result)
 
 

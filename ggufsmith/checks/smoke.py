@@ -7,7 +7,7 @@ from ggufsmith.checks.check import Check
 from ggufsmith.core.errors import InputError
 from ggufsmith.core.model import Model
 from ggufsmith.core.vocabulary import TEMPLATE_KEY
-from ggufsmith.runtime.architecture import generates
+from ggufsmith.runtime.architectures import generates
 from ggufsmith.runtime.generation.generator import Completion, Generator, Prompt
 from ggufsmith.runtime.generation.sampling import Sampling
 from ggufsmith.runtime.generation.session import TooLarge

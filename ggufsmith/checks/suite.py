@@ -15,14 +15,14 @@ from ggufsmith.core.errors import InputError
 from ggufsmith.core.marks import EFFORT_KEY, REALLOCATED
 from ggufsmith.core.model import Ints, Model
 from ggufsmith.core.progress import progress
-from ggufsmith.quant.imatrix import Imatrix
-from ggufsmith.quant.presets import Preset, plan_types
+from ggufsmith.quant.planning.presets import Preset, plan_types
+from ggufsmith.quant.rounding.imatrix import Imatrix
 from ggufsmith.quant.tensors import with_types
-from ggufsmith.runtime.agreement import Agreement
-from ggufsmith.runtime.architecture import ARCHITECTURES, gives_logits, read_hyperparameters
-from ggufsmith.runtime.comparison import Compared, compare
-from ggufsmith.runtime.metrics import Evaluation
-from ggufsmith.runtime.pooling import is_reranker
+from ggufsmith.runtime.architectures import can_run, gives_logits, network_for
+from ggufsmith.runtime.evaluation.agreement import Agreement
+from ggufsmith.runtime.evaluation.comparison import Compared, compare
+from ggufsmith.runtime.evaluation.metrics import Evaluation
+from ggufsmith.runtime.evaluation.pooling import is_reranker
 from ggufsmith.source import Source, weights_of
 
 TWIN_TOKENS = 2048  # from the start of the text
@@ -107,10 +107,10 @@ class Suite:
 
 def _is_comparable(file: Model, base: Model) -> bool:
     """If it is not, another check has said why."""
-    if file.architecture != base.architecture or file.architecture not in ARCHITECTURES:
+    if file.architecture != base.architecture or not can_run(file):
         return False
     try:
-        ours, theirs = ((read_hyperparameters(m), gives_logits(m), is_reranker(m)) for m in (file, base))
+        ours, theirs = ((network_for(m).tokens.weight.shape, gives_logits(m), is_reranker(m)) for m in (file, base))
     except InputError:
         return False
-    return (ours[0].n_vocab, ours[0].n_embd, *ours[1:]) == (theirs[0].n_vocab, theirs[0].n_embd, *theirs[1:])
+    return ours == theirs

@@ -18,8 +18,8 @@ from ggufsmith.checks.weights import check_weights
 from ggufsmith.core.errors import InputError
 from ggufsmith.core.marks import USER_KEYS
 from ggufsmith.core.model import Model, Tensor, Type
-from ggufsmith.runtime.architecture import ARCHITECTURES, generates
-from ggufsmith.runtime.pooling import is_reranker
+from ggufsmith.runtime.architectures import can_run, generates
+from ggufsmith.runtime.evaluation.pooling import is_reranker
 from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
 from ggufsmith.source import Source, weights_of
 
@@ -57,7 +57,7 @@ class Verifier:
                 Check("weights", "failed", f"it is {file.architecture}, and its source {base.architecture}"),
             ]
         checks.append(check_weights(file, base))
-        if file.architecture not in ARCHITECTURES:
+        if not can_run(file):
             return checks
 
         lossless = all(_is_lossless(tensor, base.tensors.get(name)) for name, tensor in file.tensors.items())

@@ -9,10 +9,10 @@ from ggufsmith.checks.check import Check
 from ggufsmith.core.marks import BOUNDED, EFFORT_KEY
 from ggufsmith.core.model import Model, Tensor, Type
 from ggufsmith.core.threads import parallel_map
-from ggufsmith.quant.codec import SUPPORTED, decode
-from ggufsmith.quant.fold import EMBEDDING, OUTPUT_NORM, WIDEST_FOLD, Columns
+from ggufsmith.quant.formats.codec import SUPPORTED, decode
+from ggufsmith.quant.rounding.fold import EMBEDDING, OUTPUT_NORM, WIDEST_FOLD, Columns
+from ggufsmith.quant.rounding.tolerance import UNBOUNDED, Correction, Limits, Sums, Tolerance, nominal_error, row_sums
 from ggufsmith.quant.tensors import floats_of
-from ggufsmith.quant.tolerance import UNBOUNDED, Correction, Limits, Sums, Tolerance, nominal_error, row_sums
 
 
 def check_weights(file: Model, source: Model) -> Check:

@@ -20,7 +20,7 @@ class _Presets(click.Option):
     """Its help lists the presets, which are loaded only for that."""
 
     def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
-        from ggufsmith.quant.presets import NAMED
+        from ggufsmith.quant.planning.presets import NAMED
 
         record = super().get_help_record(ctx)
         return record and (record[0], record[1].replace("{presets}", ", ".join(NAMED)))

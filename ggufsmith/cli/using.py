@@ -34,6 +34,7 @@ _GENERATION = (
     click.option("--stop", multiple=True, metavar="TEXT", help="End before this text."),
     _CONTEXT,
     ADAPTER_BASE,
+    DEVICE,
 )
 
 
@@ -115,4 +116,5 @@ command(
     click.option("--api-key", help="[default: GGUFSMITH_API_KEY]"),
     _CONTEXT,
     ADAPTER_BASE,
+    DEVICE,
 )

@@ -69,9 +69,9 @@ def workspace(path: Path, job: str = "") -> Iterator[Path]:
 @contextmanager
 def saving(path: Path) -> Iterator[Path]:
     """A name in a workspace to write progress under, which becomes `path` once it is on disk."""
-    yield (draft := path.with_name(f"draft-{path.name}"))
-    sync(draft)
-    draft.replace(path)
+    yield (unfinished := path.with_name(f"draft-{path.name}"))
+    sync(unfinished)
+    unfinished.replace(path)
     path.with_name(_SAVED).touch()
 
 
@@ -80,13 +80,13 @@ def sync(path: Path) -> None:
         os.fsync(file.fileno())
 
 
-def publish(drafts: Sequence[Path], folder: Path) -> list[Path]:
+def publish(unfinished_files: Sequence[Path], folder: Path) -> list[Path]:
     """Move files that belong together. The first arrives last, so a mixture of old and new never opens."""
-    paths = [folder / draft.name for draft in drafts]
+    paths = [folder / unfinished.name for unfinished in unfinished_files]
     if len(paths) > 1:
         paths[0].unlink(missing_ok=True)
-    for draft, path in reversed(list(zip(drafts, paths, strict=True))):
-        draft.replace(path)
+    for unfinished, path in reversed(list(zip(unfinished_files, paths, strict=True))):
+        unfinished.replace(path)
     return paths
 
 

@@ -19,7 +19,7 @@ from ggufsmith.display import printable, size_text
 from ggufsmith.publishing import version_2
 from ggufsmith.publishing.merging import Card, front_matter, merged
 from ggufsmith.publishing.report import PLOT, FileReport, Origin, Report, TextUsed, Upload
-from ggufsmith.quant.presets import NAMED, PRESETS
+from ggufsmith.quant.planning.presets import NAMED, PRESETS
 
 CONTEXT, OVERHEAD = 4096, 500_000_000
 ENOUGH_KLD, ENOUGH_COSINE = 0.03, 0.995  # for the recommended file
@@ -68,7 +68,7 @@ def generated_card(report: Report, repo: str | None) -> Card:
         "withdrawn": [file for file in report.listed if not file.passed],
         "bases": [bases] if isinstance(bases := report.front_matter.get("base_model", []), str) else bases,
         "recommended": _recommended(current, report.usage.kind in _PIPELINES),
-        "fits": _fits(current, report.context_bytes),
+        "fits": _fits(current, OVERHEAD + CONTEXT * report.context_bytes + report.state_bytes),
         "plot": PLOT if is_plotted(report) else None,
         "limits": {"context": CONTEXT, "overhead": OVERHEAD, "kld": ENOUGH_KLD, "cosine": ENOUGH_COSINE},
     }
@@ -136,8 +136,8 @@ def _recommended(files: list[FileReport], is_pooled: bool) -> FileReport | None:
     return enough[0] if enough else min(files, key=_loss, default=None)
 
 
-def _fits(files: list[FileReport], context_bytes: int) -> list[dict[str, Any]]:
-    rows, extra = dict[str, dict[str, Any]](), OVERHEAD + CONTEXT * context_bytes
+def _fits(files: list[FileReport], extra: int) -> list[dict[str, Any]]:
+    rows = dict[str, dict[str, Any]]()
     for memory in _MEMORIES:
         if fitting := [file for file in files if file.bytes + extra <= memory << 30]:
             best = min(fitting, key=_loss)

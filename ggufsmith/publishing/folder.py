@@ -1,7 +1,7 @@
 """A release's folder: its record, and the files that the record names.
 
 A file's place follows its state: hidden until it is checked, then under its own name, or with `.failed` after it.
-While a run lasts, the record too is a hidden draft. The record is written before a file moves, and files are
+While a run lasts, the record too is hidden. The record is written before a file moves, and files are
 known by their checksums, so a kill between the two loses nothing.
 """
 
@@ -136,17 +136,17 @@ class Folder:
         self.write(REPORT, to_json(report) + "\n", self.hidden)
 
     def add(self, made: Mapping[str, tuple[FileReport, list[Path]]]) -> None:
-        """Takes in drafts that are yet to be checked, by preset."""
-        for _, drafts in made.values():
-            for draft in drafts:
-                sync(draft)
+        """Takes in files that are yet to be checked, by preset."""
+        for _, unfinished_files in made.values():
+            for unfinished in unfinished_files:
+                sync(unfinished)
         kept = [file for file in self.record.files if file.validation or file.preset not in made]
         self.save(replace(self.record, files=[*(file for file, _ in made.values()), *kept]))
-        for _, drafts in made.values():
-            publish(drafts, self.hidden)
+        for _, unfinished_files in made.values():
+            publish(unfinished_files, self.hidden)
 
     def gather(self) -> None:
-        """Takes in the drafts that a kill left recorded, but still in the workspace."""
+        """Takes in the files that a kill left recorded, but still in the workspace."""
         for file in self.record.files:
             if file.validation is None and (paths := self.find(file)):
                 for path in paths:
@@ -183,12 +183,12 @@ class Folder:
         self.save(replace(self.record, files=[other for other in self.record.files if other != file]))
 
     def write(self, name: str, text: str, folder: Path | None = None) -> None:
-        (draft := self.hidden_file("draft")).write_bytes(text.encode(errors="replace"))
-        sync(draft)
-        draft.replace((folder or self.path) / name)
+        (unfinished := self.hidden_file("draft")).write_bytes(text.encode(errors="replace"))
+        sync(unfinished)
+        unfinished.replace((folder or self.path) / name)
 
     def finish(self) -> None:
-        """The draft of the record becomes the report."""
+        """The hidden record becomes the report."""
         for file in self.record.files:
             if any((self.hidden / name).exists() for name in file.sha256):
                 self._put_in_place(file)

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from ggufsmith.display import size_text
 from ggufsmith.publishing.labels import place_labels
 from ggufsmith.publishing.report import FileReport
-from ggufsmith.runtime.agreement import Agreement
+from ggufsmith.runtime.evaluation.agreement import Agreement
 
 _WIDTH, _HEIGHT = 860, 540
 _LEFT, _TOP, _RIGHT, _BOTTOM = _FRAME = 80, 40, 820, 480

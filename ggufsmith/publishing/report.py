@@ -10,8 +10,8 @@ from ggufsmith.core.files import sha256_of
 from ggufsmith.core.model import Ints
 from ggufsmith.defaults import EFFORTS
 from ggufsmith.display import printable, size_text, table
-from ggufsmith.runtime.agreement import Agreement
-from ggufsmith.runtime.metrics import Evaluation
+from ggufsmith.runtime.evaluation.agreement import Agreement
+from ggufsmith.runtime.evaluation.metrics import Evaluation
 from ggufsmith.source import plain_name
 
 REPORT_VERSION = 3
@@ -91,7 +91,7 @@ class Making:
 
     @property
     def rank(self) -> int:
-        return EFFORTS.index(self.effort)
+        return list(EFFORTS).index(self.effort)
 
     def is_better_than(self, other: "Making") -> bool:
         """By a higher effort, or by more of the same text at the same one."""
@@ -212,6 +212,7 @@ class Report:
     context_bytes: int  # of llama.cpp's cache, for each token
     usage: Usage
     front_matter: dict[str, Any]  # the rest that comes from the source
+    state_bytes: int = 0  # of that cache, in layers that are recurrent or have a short window
     imatrix: Checksums = field(default_factory=dict)
     imatrix_making: Making | None = None
     texts: Checksums = field(default_factory=dict)  # that files were evaluated on

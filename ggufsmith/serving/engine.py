@@ -9,9 +9,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ggufsmith.core.errors import InputError
-from ggufsmith.core.threads import use_threads
-from ggufsmith.runtime.architecture import generates
-from ggufsmith.runtime.embedding import Embedder
+from ggufsmith.pipeline.machine import use_machine
+from ggufsmith.runtime.architectures import generates
+from ggufsmith.runtime.evaluation.embedding import Embedder
 from ggufsmith.runtime.generation.generator import Generator
 from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
 from ggufsmith.source import Source, weights_of
@@ -45,8 +45,9 @@ class Call:
 
 
 class Engine:
-    def __init__(self, source: Source, context: int | None, threads: int | None, started: float) -> None:
+    def __init__(self, source: Source, context: int | None, device: str, threads: int | None, started: float) -> None:
         self.name, self.model, self._threads = source.name, weights_of(source), threads
+        self._device = device
         self.model = replace(self.model, source=source.name)  # clients see errors, and are not shown paths
         self._generator = Generator(self.model, context, started) if generates(self.model) else None
         self.tokenizer = self._generator.tokenizer if self._generator else Tokenizer(self.model)
@@ -72,7 +73,7 @@ class Engine:
         self._calls.put(None)
 
     def _work(self) -> None:
-        with use_threads(self._threads):
+        with use_machine(self._threads, self._device):
             while call := self._calls.get():
                 self._current = call
                 try:

@@ -6,8 +6,8 @@ from collections.abc import Callable
 
 from ggufsmith.core.errors import InputError, blame
 from ggufsmith.core.files import StrPath
-from ggufsmith.core.threads import use_threads
 from ggufsmith.defaults import HOST, PORT
+from ggufsmith.pipeline.machine import use_machine
 from ggufsmith.serving.engine import Engine
 from ggufsmith.source import open_source
 
@@ -23,6 +23,7 @@ def serve(
     context: int | None = None,
     on_ready: Callable[[str], object] = len,
     adapter_base: StrPath | None = None,
+    device: str = "cpu",
     threads: int | None = None,
 ) -> None:
     """Serve until interrupted. `on_ready` gets the address, which matters with port 0: any free one.
@@ -38,8 +39,8 @@ def serve(
     if not (api_key := api_key or os.environ.get("GGUFSMITH_API_KEY")) and not is_loopback(host):
         raise InputError(f"{host or 'every address'} is not loopback, so it needs --api-key or GGUFSMITH_API_KEY")
     started = time.perf_counter()
-    with use_threads(threads):
-        engine = Engine(open_source(model, adapter_base), context, threads, started)
+    with use_machine(threads, device):
+        engine = Engine(open_source(model, adapter_base), context, device, threads, started)
     try:
         with blame(f"{host}:{port}", OSError, OverflowError):
             listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)

@@ -8,15 +8,15 @@ import numpy as np
 from ggufsmith.core.errors import blame
 from ggufsmith.core.model import Bytes, Floats, Ints, Model, Tensor, Type
 from ggufsmith.core.progress import progress
-from ggufsmith.quant.codec import decode, recode
-from ggufsmith.quant.fold import EMBEDDING, OUTPUT_NORM, WIDEST_FOLD, Columns
-from ggufsmith.quant.formats import FORMATS
+from ggufsmith.quant.formats.codec import decode, recode
+from ggufsmith.quant.formats.table import FORMATS
+from ggufsmith.quant.rounding.fold import EMBEDDING, OUTPUT_NORM, WIDEST_FOLD, Columns
+from ggufsmith.quant.rounding.tolerance import Correction
 from ggufsmith.quant.tensors import floats_of, in_memory
-from ggufsmith.quant.tolerance import Correction
-from ggufsmith.runtime.architecture import gives_logits
-from ggufsmith.runtime.forward import final_states, network_for
-from ggufsmith.runtime.metrics import measure
-from ggufsmith.runtime.moments import Sample, moments_of
+from ggufsmith.runtime.architectures import gives_logits, network_for
+from ggufsmith.runtime.evaluation.metrics import measure
+from ggufsmith.runtime.passes.hessians import Sample, hessian_sums
+from ggufsmith.runtime.passes.layers import final_states
 from ggufsmith.tuning.fitting import rounded, within_tolerance
 
 _STATE_TOKENS, _TRIAL_TOKENS = 4096, 2048
@@ -37,8 +37,8 @@ class Embedding:
     columns' variation up. That fold leaves the logits' differences alone and is kept only if it measures better.
     """
 
-    def __init__(self, model: Model, chunks: Ints, fineness: int) -> None:
-        self._model, self._chunks, self._fineness = model, chunks, fineness
+    def __init__(self, model: Model, chunks: Ints, scale_candidates: int) -> None:
+        self._model, self._chunks, self._scale_candidates = model, chunks, scale_candidates
         self._table = model.tensors[EMBEDDING]
 
     def as_type(self, type: Type) -> Model:
@@ -57,7 +57,7 @@ class Embedding:
     @cached_property
     def _states(self) -> Floats:
         network, chunks = network_for(self._model, self._chunks.shape[1]), spread_over(self._chunks, _STATE_TOKENS)
-        with progress("embedding", chunks.size * network.hp.n_layer) as advance:
+        with progress("embedding", chunks.size * len(network.layers)) as advance:
             return final_states(network, chunks, advance, exact=False).reshape(chunks.size, -1)
 
     @cached_property
@@ -75,13 +75,13 @@ class Embedding:
 
     def _folded(self, type: Type, factors: Floats) -> Model:
         table, tensors = self._columns.folded(factors), dict(self._model.tensors)
-        moments = moments_of([Sample(self._states / factors, np.ones(len(self._states), np.float32))])
-        metric, correction = moments.metric([type]), Correction.among([type])
+        statistics = hessian_sums([Sample(self._states / factors, np.ones(len(self._states), np.float32))])
+        hessian, correction = statistics.hessian([type]), Correction.among([type])
 
         def read(rows: slice) -> Bytes:
             part = decode(table.read(rows), table.type)
-            tensor = rounded(part.take(metric.order, axis=1), metric, type, self._fineness)
-            return within_tolerance(tensor, part, moments.importance, correction).read_all()
+            tensor = rounded(part.take(hessian.order, axis=1), hessian, type, self._scale_candidates)
+            return within_tolerance(tensor, part, statistics.importance, correction).read_all()
 
         tensors[EMBEDDING] = in_memory(Tensor(table.shape, type, read))
         for name in tensors.keys() & OUTPUT_NORM:

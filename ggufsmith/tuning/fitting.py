@@ -6,46 +6,48 @@ import numpy as np
 
 from ggufsmith.core.model import Bytes, Floats, Tensor, Type
 from ggufsmith.core.threads import parallel_map, slices
-from ggufsmith.quant.algebra import algebra
-from ggufsmith.quant.codec import decode, encode
-from ggufsmith.quant.correction import regress
-from ggufsmith.quant.feedback import round_with_feedback
-from ggufsmith.quant.formats import FORMATS
-from ggufsmith.quant.metric import Metric
-from ggufsmith.quant.tolerance import Correction, Sums, Tolerance, guided, row_sums
-from ggufsmith.runtime.moments import Moments
+from ggufsmith.quant.formats.codec import decode, encode
+from ggufsmith.quant.formats.table import FORMATS
+from ggufsmith.quant.rounding.algebra import algebra
+from ggufsmith.quant.rounding.correction import regress
+from ggufsmith.quant.rounding.gptq import gptq
+from ggufsmith.quant.rounding.hessian import Hessian
+from ggufsmith.quant.rounding.tolerance import Correction, Sums, Tolerance, guided, row_sums
+from ggufsmith.runtime.passes.hessians import HessianSums
 
 
 def fit(
     weights: Mapping[str, Floats],
     types: Mapping[str, Type],
-    moments: Moments,
+    statistics: HessianSums,
     to_outputs: bool,
-    fineness: int,
-    bands: Mapping[str, Sequence[Metric]],
+    scale_candidates: int,
+    output_hessians: Mapping[str, Sequence[Hessian]],
     correction: Correction,
 ) -> dict[str, Tensor]:
-    """The targets in `moments` are the errors of the outputs if `to_outputs`, and else those of the inputs."""
-    metric, errors = moments.metric(types[name] for name in weights), moments.crosses
+    """The targets in `statistics` are the errors of the outputs if `to_outputs`, and else those of the inputs."""
+    hessian, errors = statistics.hessian(types[name] for name in weights), statistics.crosses
     # With fewer tokens than columns, as a rare expert has, any error could be fitted and none predicted.
-    well_seen = moments.tokens >= errors.shape[2]
-    move = regress(errors, metric) if well_seen else np.zeros_like(errors[0])
+    well_seen = statistics.tokens >= errors.shape[2]
+    move = regress(errors, hessian) if well_seen else np.zeros_like(errors[0])
 
     def fit_one(name: str) -> Tensor:
         corrected = move if to_outputs else _product(weights[name], move)
         correction.bound(corrected, weights[name])
-        corrected += weights[name].take(metric.order, axis=1)
-        tensor = rounded(corrected, metric, types[name], fineness, bands[name] if well_seen else ())
-        return within_tolerance(tensor, weights[name], moments.importance, correction)
+        corrected += weights[name].take(hessian.order, axis=1)
+        tensor = rounded(corrected, hessian, types[name], scale_candidates, output_hessians[name] if well_seen else ())
+        return within_tolerance(tensor, weights[name], statistics.importance, correction)
 
     return dict(zip(weights, parallel_map(fit_one, weights), strict=True))
 
 
-def rounded(ordered: Floats, metric: Metric, type: Type, fineness: int, bands: Sequence[Metric] = ()) -> Tensor:
-    """`ordered` has its columns in the metric's order, and is overwritten."""
+def rounded(
+    ordered: Floats, hessian: Hessian, type: Type, scale_candidates: int, output_hessians: Sequence[Hessian] = ()
+) -> Tensor:
+    """`ordered` has its columns in the Hessian's act-order, and is overwritten."""
     if type in FORMATS:
-        return Tensor.from_bytes(ordered.shape, type, round_with_feedback(ordered, metric, type, fineness, bands))
-    return Tensor.from_bytes(ordered.shape, type, encode(ordered.take(np.argsort(metric.order), axis=1), type))
+        return Tensor.from_bytes(ordered.shape, type, gptq(ordered, hessian, type, scale_candidates, output_hessians))
+    return Tensor.from_bytes(ordered.shape, type, encode(ordered.take(np.argsort(hessian.order), axis=1), type))
 
 
 def within_tolerance(tensor: Tensor, source: Floats, importance: Floats, correction: Correction) -> Tensor:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ggufsmith.core.model import Floats, Ints, Model
-from ggufsmith.runtime.chunks import evenly
-from ggufsmith.runtime.comparison import compare, is_worse
+from ggufsmith.runtime.evaluation.chunks import evenly
+from ggufsmith.runtime.evaluation.comparison import compare, is_worse
 
 _CHUNKS_FOR_EACH, _MOST_CHUNKS = 16, 4
 

@@ -1,6 +1,6 @@
 """Runs the source and its quantized forms side by side, and fixes each matrix just before it is used."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import NamedTuple
@@ -12,20 +12,22 @@ from ggufsmith.core.memory import map_within_memory
 from ggufsmith.core.model import Bytes, Floats, Ints, Model, Tensor
 from ggufsmith.core.progress import progress
 from ggufsmith.core.threads import parallel_map
-from ggufsmith.quant.imatrix import Entry
-from ggufsmith.quant.roles import is_quantizable
+from ggufsmith.quant.formats.table import FORMATS
+from ggufsmith.quant.planning.roles import is_quantizable
+from ggufsmith.quant.rounding.imatrix import Entry
+from ggufsmith.quant.rounding.tolerance import Correction
 from ggufsmith.quant.tensors import floats_of
-from ggufsmith.quant.tolerance import Correction
-from ggufsmith.runtime import ops
-from ggufsmith.runtime.architecture import gives_logits
-from ggufsmith.runtime.forward import Matrices, batches_of, load_layer, network_for, products
-from ggufsmith.runtime.importance import Collector
-from ggufsmith.runtime.matrix import pack
-from ggufsmith.runtime.moments import Sample, moments_of, tempering
-from ggufsmith.runtime.network import Site, Steps
+from ggufsmith.runtime.architectures import network_for
+from ggufsmith.runtime.backends import cpu
+from ggufsmith.runtime.backends.choice import HOST_BACKEND, host_product
+from ggufsmith.runtime.modules.linear import Linear, Site
+from ggufsmith.runtime.passes.hessians import Sample, hessian_sums, tempering
+from ggufsmith.runtime.passes.imatrix import Collector
+from ggufsmith.runtime.passes.layers import Run, batch_rows, batches_of
+from ggufsmith.runtime.passes.weights import Weights
+from ggufsmith.tuning.fisher import Fisher
 from ggufsmith.tuning.fitting import fit
 from ggufsmith.tuning.holdout import fitted_tokens
-from ggufsmith.tuning.study import Study
 
 _LONGEST_ERROR = 4  # times the median token's
 
@@ -34,139 +36,180 @@ _LONGEST_ERROR = 4  # times the median token's
 class Target:
     """One quantized form in the making."""
 
-    draft: Model  # with its final types, and all that is not tuned here in place
+    unfinished: Model  # with its final types, and all that is not tuned here in place
     put: Callable[[str, int, Bytes], None]  # takes a name, a first row and finished rows
 
     @cached_property
     def correction(self) -> Correction:
-        return Correction.among(tensor.type for tensor in self.draft.tensors.values())
+        return Correction.among(tensor.type for tensor in self.unfinished.tensors.values())
 
 
 class Progress(NamedTuple):
     layers: int  # that are finished
-    streams: list[Tensor]  # the residual streams after them: the source's, then each target's
+    streams: Mapping[str, Tensor]  # what they left in each batch of the source, and of each target
     entries: dict[str, Entry]  # their imatrix
 
 
-def is_tuned(model: Model, name: str) -> bool:
-    """Every layer's matrices, and the output matrix if it is not the embedding."""
-    is_head = name == "output.weight" and gives_logits(model)
-    return is_quantizable(name, model.tensors[name]) and (name.startswith("blk.") or is_head)
+def tuned_names(source: Model, file: Model) -> set[str]:
+    """The tensors that wait for tuning. A router is corrected too, but is usable before that."""
+    linears = (linear for step in network_for(source).calibrated for linear in step.all_of(Linear))
+    return {own.name for own in linears if _is_fitted(own, file) and is_quantizable(own.name, own.weight)}
+
+
+def _is_fitted(linear: Linear, file: Model) -> bool:
+    """The embedding is settled first, and a matrix that keeps its source's block type is carried over."""
+    if linear.role in ("embedding", "slice"):
+        return False
+    return linear.weight.type not in FORMATS or linear.weight.type != file.tensors[linear.name].type
 
 
 class _Stream:
     """The calibration text on its way through one model, halted at a site."""
 
-    def __init__(self, model: Model, chunks: Ints, saved: Tensor | None) -> None:
+    def __init__(self, model: Model, chunks: Ints) -> None:
         self.network = network_for(model, chunks.shape[1])
-        self.x = self.network.embed(chunks)
-        for rows in saved.row_slices() if saved else ():
-            self.x[rows] = saved.read(rows).view(np.float32)  # type: ignore[union-attr]
-        self.batches = batches_of(self.network, self.x)
-        self.sites: list[Site] = []
+        self.batches = batches_of(self.network, HOST_BACKEND.get(), chunks, predicts=True)
         self.goals: dict[int, Floats] = {}  # by batch: the residual stream as the last branch left it
-        self.matrices: Matrices = {}  # those that it last proceeded with
-        self._steps: list[Steps[None]] = []
+        self._looked_up = set(self.batches[0].side)
+        self._runs: list[Run] = []
 
-    def enter(self, layer: int, choices: list[list[Ints]]) -> None:
-        self._steps = [self.network.layer(x, layer, shared) for x, shared in zip(self.batches, choices, strict=True)]
-        self.sites = parallel_map(next, self._steps)
+    @property
+    def sites(self) -> list[Site]:
+        return [run.site for run in self._runs if run.site]
 
-    def proceed(self, matrices: Matrices, leads: bool = False) -> None:
+    def enter(self, layer: int, choices: list[dict[str, Ints]]) -> None:
+        for batch, shared in zip(self.batches, choices, strict=True):
+            batch.choices = shared
+        self._runs = parallel_map(Run, map(self.network.calibrated[layer].forward, self.batches))
+
+    def proceed(self, products: Callable[[Site], list[Floats]], leads: bool = False) -> None:
         """To the next site. At the end of the layer there are no sites."""
-        self.matrices = matrices
+        sites = self.sites
 
-        def step(batch: int) -> Site | None:
-            site = self.sites[batch]
-            outputs = products(site, matrices)
-            if leads and site.ends_branch:
-                self.goals[batch] = ops.take_rows(self.batches[batch], site.route.rows)
-                ops.add_rows(self.goals[batch], np.arange(len(outputs[0])), site.route.gains, outputs[0])
-            try:
-                return self._steps[batch].send(outputs)
-            except StopIteration:
-                return None
+        def step(index: int) -> None:
+            site = sites[index]
+            outputs = products(site)
+            if leads and site.writes_residual:
+                self.goals[index] = cpu.take_rows(self.batches[index].x, site.route.rows)
+                cpu.add_rows(self.goals[index], outputs[0], site.route.gains, np.arange(len(outputs[0])))
+            self._runs[index].send(outputs)
 
-        self.sites = [site for site in parallel_map(step, range(len(self.sites))) if site]
+        parallel_map(step, range(len(sites)))
+
+    def arrays(self) -> dict[str, Floats]:
+        """What the layers have made."""
+        return {
+            f"{index}/{name}": array
+            for index, batch in enumerate(self.batches)
+            for name, array in {"x": batch.x, **batch.side}.items()
+            if name not in self._looked_up
+        }
+
+    def restore(self, key: str, saved: Tensor) -> None:
+        index, name = key.split("/")
+        batch = self.batches[int(index)]
+        if name == "x":
+            batch.x[:] = floats_of(saved)
+        else:
+            batch.side[name] = cpu.copy(floats_of(saved))
 
 
 def tune_layers(
     model: Model,
     targets: Sequence[Target],
     chunks: Ints,
-    fineness: int,
-    study: Study,
+    scale_candidates: int,
+    fisher: Fisher,
     earlier: Progress | None,
-    keep: Callable[[int, list[Floats], dict[str, Entry]], None],
+    keep: Callable[[int, dict[str, Floats], dict[str, Entry]], None],
 ) -> dict[str, Entry]:
     """Returns the source's imatrix. After each layer, `keep` is given the streams and that layer's entries."""
-    first, saved, entries = earlier or (0, [], {})
-    models, collector = [model, *(target.draft for target in targets)], Collector(model, entries)
-    source, *streams = (_Stream(m, chunks, saved[index] if saved else None) for index, m in enumerate(models))
-    row_metrics, emphasis = cache(study.row_metrics), cache(study.emphasis)
+    first, saved, entries = earlier or (0, {}, {})
+    collector = Collector(model.source, cpu, entries)
+    streams = [_Stream(each, chunks) for each in (model, *(target.unfinished for target in targets))]
+    for key, tensor in saved.items():
+        stream, _, name = key.partition("/")
+        streams[int(stream)].restore(name, tensor)
+    source = streams[0]
+    steps = source.network.calibrated
+    rows = batch_rows(source.network, chunks)
+    output_hessians = cache(fisher.output_hessians)
+    token_weights = cache(fisher.token_weights)
     is_fitted = fitted_tokens(chunks)
 
-    def fit_site(wanted: list[Site], target: Target, stream: _Stream) -> dict[str, Tensor]:
-        names, expert, to_outputs = wanted[0].names, wanted[0].route.expert, wanted[0].ends_branch
-        weights = {name: floats_of(model.tensors[name].matrix(expert)) for name in names}
-        weighing = batches_of(source.network, emphasis(names[0]) * is_fitted)
-        samples = [_sample(source, site, stream, batch, weighing[batch]) for batch, site in enumerate(wanted)]
-        with blame(f"{model.source}: {names[0]}", OverflowError):
-            moments = moments_of(samples, weights[names[0]].shape[0 if to_outputs else 1])
-            types = {name: target.draft.tensors[name].type for name in names}
-            bands = {name: row_metrics(name) for name in names}
-            fitted = fit(weights, types, moments, to_outputs, fineness, bands, target.correction)
-        for name, tensor in fitted.items():
-            target.put(name, expert * tensor.rows, tensor.read_all())
-        return fitted
+    def fit_site(wanted: list[Site], originals: Weights, target: Target, stream: _Stream) -> dict[str, Tensor]:
+        site = wanted[0]
+        fitted = [linear for linear in site.linears if _is_fitted(linear, target.unfinished)]
+        if not fitted:
+            return {}
+        weights = {linear.name: floats_of(linear.weight.matrix(site.index)) for linear in fitted}
+        weighing = token_weights(site.names[0]) * is_fitted
+        samples = [
+            _sample(
+                wanted[index], own, stream.batches[index].x, source.goals.get(index), originals, weighing[rows[index]]
+            )
+            for index, own in enumerate(stream.sites)
+        ]
+        with blame(f"{model.source}: {site.names[0]}", OverflowError):
+            sums = hessian_sums(samples, weights[fitted[0].name].shape[0 if site.writes_residual else 1])
+            types = {name: target.unfinished.tensors[name].type for name in weights}
+            of_outputs = {name: output_hessians(name) for name in weights}
+            tensors = fit(weights, types, sums, site.writes_residual, scale_candidates, of_outputs, target.correction)
+        for name, tensor in tensors.items():
+            target.put(name, site.index * tensor.rows, tensor.read_all())
+        return tensors
 
-    def follow(wanted: list[Site], index: int) -> None:
-        fitted, expert = fit_site(wanted, targets[index], streams[index]), wanted[0].route.expert
-        streams[index].proceed({(name, expert): pack(tensor) for name, tensor in fitted.items()})
+    def follow(wanted: list[Site], originals: Weights, index: int) -> None:
+        stream = streams[1 + index]
+        site = stream.sites[0]
+        tensors = fit_site(wanted, originals, targets[index], stream)
+        needed = () if site.is_shown_only else site.linears
+        matrices = [host_product(tensors.get(own.name) or own.weight.matrix(site.index)) for own in needed]
+        stream.proceed(lambda site: [matrix(site.inputs) for matrix in matrices])
 
-    def observe(sites: list[Site]) -> None:
-        parallel_map(lambda batch: collector.observe(batch, sites[batch]), range(len(sites)))
+    def tune_layer(layer: int) -> None:
+        originals = Weights(steps[layer].matrices(), HOST_BACKEND.get(), exact=False)
+        choices: list[dict[str, Ints]] = [{} for _ in rows]
+        for stream in streams:
+            stream.enter(layer, choices)
+        while wanted := source.sites:
+            parallel_map(lambda pair: collector.observe(*pair), enumerate(wanted))
+            if not originals.holds(wanted[0]):
+                originals.fetch(wanted[0])
+            source.proceed(originals.products, leads=True)
+            map_within_memory(partial(follow, wanted, originals), range(len(targets)))
 
-    with progress("tune", source.network.hp.n_layer - first) as advance:
-        for layer in range(first, source.network.hp.n_layer):
-            source.matrices = {}  # so that two layers are never held at once
-            originals, choices = load_layer(model, layer, exact=False), [list[Ints]() for _ in source.batches]
-            for stream in (source, *streams):
-                stream.enter(layer, choices)
-            while wanted := source.sites:
-                observe(wanted)
-                source.proceed(originals, leads=True)
-                map_within_memory(partial(follow, wanted), range(len(targets)))
-            del originals
-            row_metrics.cache_clear()
-            emphasis.cache_clear()
-            keep(layer + 1, [stream.x for stream in (source, *streams)], collector.settle())
+    with progress("tune", len(steps) - first) as advance:
+        for layer in range(first, len(steps)):
+            tune_layer(layer)
+            output_hessians.cache_clear()
+            token_weights.cache_clear()
+            changed = collector.settle()
+            if steps[layer + 1 :]:
+                arrays = {f"{i}/{key}": x for i, stream in enumerate(streams) for key, x in stream.arrays().items()}
+                keep(layer + 1, arrays, changed)
             advance(1)
-
-    if source.network.has_logits:
-        observe(wanted := list(map(source.network.output_site, source.batches)))
-        collector.settle()
-        for target, stream in zip(targets, streams, strict=True) if "output.weight" in model.tensors else ():
-            stream.sites = list(map(stream.network.output_site, stream.batches))
-            fit_site(wanted, target, stream)
     return collector.entries
 
 
-def _sample(source: _Stream, wanted: Site, stream: _Stream, batch: int, emphasis: Floats) -> Sample:
-    site = stream.sites[batch]
-    rows, gains = site.route.rows, site.route.gains
-    if not site.ends_branch:
-        return Sample.tempered(site.inputs, gains * emphasis[rows], lambda: _shortened(wanted.inputs - site.inputs))
+def _sample(wanted: Site, site: Site, x: Floats, goal: Floats | None, originals: Weights, weighing: Floats) -> Sample:
+    """`wanted` is the source's site, and `site` the quantized stream's, whose residual stream is `x`."""
+    rows = site.route.rows
+    gains = site.route.gains
+
+    def input_errors() -> Floats:
+        return _shortened(wanted.inputs - site.inputs)
 
     def shortfall() -> Floats:
         """What the unchanged matrix would leave between this residual stream and the source's."""
-        gap: Floats = source.goals[batch] - stream.batches[batch][rows]
-        gap -= gains[:, None] * products(site, source.matrices)[0]
+        assert goal is not None
+        gap: Floats = goal - x[rows]
+        gap -= gains[:, None] * originals.products(site)[0]
         gap = _shortened(gap)
         gap /= np.maximum(gains, 1e-6)[:, None]
         return gap
 
-    return Sample.tempered(site.inputs, gains * emphasis[rows], shortfall)
+    return Sample.tempered(site.inputs, gains * weighing[rows], shortfall if site.writes_residual else input_errors)
 
 
 def _shortened(errors: Floats) -> Floats:

@@ -11,7 +11,7 @@ from ggufsmith.core.memory import available_memory, spilling
 from ggufsmith.core.model import Model
 from ggufsmith.core.threads import thread_count
 from ggufsmith.quant import _lapack  # noqa: F401  (SciPy's BLAS must be loaded before it can be limited)
-from ggufsmith.runtime.costs import Costs
+from ggufsmith.runtime.passes.costs import Costs
 
 log = logging.getLogger(__name__)
 

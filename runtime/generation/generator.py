@@ -9,12 +9,12 @@ from ggufsmith.core.errors import InputError
 from ggufsmith.core.model import Floats, Model
 from ggufsmith.core.threads import slices
 from ggufsmith.defaults import GENERATION_CONTEXT
-from ggufsmith.runtime import ops
-from ggufsmith.runtime.architecture import read_hyperparameters
+from ggufsmith.runtime.architectures import context_length
+from ggufsmith.runtime.backends.cpu.scores import log_softmax
+from ggufsmith.runtime.chat.templates import ChatTemplate
 from ggufsmith.runtime.generation.sampling import Sampler, Sampling, likeliest
 from ggufsmith.runtime.generation.session import Session
 from ggufsmith.runtime.generation.text import TextStream
-from ggufsmith.runtime.templates import ChatTemplate
 from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
 
 
@@ -82,7 +82,7 @@ class Generator:
     """Keeps its cache between completions, and runs only what a prompt adds to it."""
 
     def __init__(self, model: Model, context: int | None = None, started: float | None = None) -> None:
-        started, trained = started or time.perf_counter(), read_hyperparameters(model).context_length
+        started, trained = started or time.perf_counter(), context_length(model)
         if context is not None and context < 2:
             raise InputError(f"the context length must be at least 2, not {context}")
         self.model, self.tokenizer, self.context = model, Tokenizer(model), context or min(GENERATION_CONTEXT, trained)
@@ -140,7 +140,7 @@ class Generator:
 def _scored(logits: Floats, token: int, prompt: Prompt) -> Scored:
     if prompt.log_probs is None:
         return Scored(token)
-    log_probs = ops.log_softmax(logits[None].copy())[0]
+    log_probs = log_softmax(logits[None].copy())[0]
     return Scored(
         token, float(log_probs[token]), {int(i): float(log_probs[i]) for i in likeliest(log_probs, prompt.log_probs)}
     )

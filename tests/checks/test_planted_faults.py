@@ -13,7 +13,7 @@ from checkpoints import edit_weights
 from ggufsmith.core.model import Tensor
 from ggufsmith.core.reader import read_gguf
 from ggufsmith.core.writer import write_gguf
-from ggufsmith.quant.codec import encode
+from ggufsmith.quant.formats.codec import encode
 from ggufsmith.quant.tensors import floats_of
 from vocabularies import TEMPLATE, edit_json
 

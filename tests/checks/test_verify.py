@@ -137,6 +137,6 @@ def test_llama_cpp_is_found_on_the_path_and_the_report_says_whether_it_ran(progr
 
 
 def test_llama_cpp_catches_what_our_runtime_would_get_wrong(programs, converted, monkeypatch):
-    monkeypatch.setattr("ggufsmith.runtime.forward.logits_from", lambda network, product, states: 2 * product(states))
+    monkeypatch.setattr("ggufsmith.runtime.modules.head.Head.logits", lambda head, product, states: 2 * product(states))
     check = ggufsmith.verify(converted("llama"), llama_cpp=programs).checks[-1]
     assert (check.status, "in our runtime" in check.detail) == ("failed", True)

@@ -5,9 +5,9 @@ import pytest
 from ggufsmith.checks.weights import check_weights
 from ggufsmith.core.marks import BOUNDED, EFFORT_KEY
 from ggufsmith.core.model import Model, Tensor, Type
-from ggufsmith.quant.codec import encode
-from ggufsmith.quant.formats import FORMATS
-from ggufsmith.quant.tolerance import guided
+from ggufsmith.quant.formats.codec import encode
+from ggufsmith.quant.formats.table import FORMATS
+from ggufsmith.quant.rounding.tolerance import guided
 
 TUNED = {EFFORT_KEY: "tuned", BOUNDED: True}
 

@@ -15,7 +15,7 @@ from tokenizers import normalizers, pre_tokenizers, processors
 import ggufsmith
 from ggufsmith.checks.tokens import AWKWARD_TEXTS, check_tokens
 from ggufsmith.convertor.vocab import splitting
-from ggufsmith.runtime.templates import ChatTemplate
+from ggufsmith.runtime.chat.templates import ChatTemplate
 from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
 from ggufsmith.source import open_source
 from vocabularies import (

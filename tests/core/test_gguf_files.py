@@ -6,7 +6,7 @@ from ggufsmith import InputError
 from ggufsmith.core.model import Model, Tensor, Type
 from ggufsmith.core.reader import read_gguf
 from ggufsmith.core.writer import Writer, file_size, write_gguf
-from ggufsmith.stages.output import Output
+from ggufsmith.pipeline.output import Output
 
 WEIGHTS = np.arange(2 * 3 * 5, dtype=np.float32).reshape(2, 3, 5)
 MODEL = Model(

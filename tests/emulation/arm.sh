@@ -19,9 +19,9 @@ build() {
 build ggufsmith/core/_cpu core/_cpu
 build quant/_lapack quant/_lapack
 build build/kernels/quant_portable quant/_kernels_portable
-build build/kernels/runtime_portable runtime/_kernels_portable
+build build/kernels/runtime_portable runtime/backends/cpu/_kernels_portable
 sed s/_kernels_portable/_kernels_neon/g build/c/build/kernels/runtime_portable.c > build/c/runtime_neon.c
-build runtime_neon runtime/_kernels_neon -march=armv8.2-a+dotprod
+build runtime_neon runtime/backends/cpu/_kernels_neon -march=armv8.2-a+dotprod
 PYTHONHOME=$root/usr PYTHONPATH=$site OPENBLAS_NUM_THREADS=1 qemu-aarch64 -cpu neoverse-n1 -L "$root" \
     "$root/usr/bin/python3.11" -P -m pytest -q --noconftest -p instruction_sets -k "not portable" \
-    tests/runtime/test_kernels.py tests/quant/test_{codec,feedback}.py "$@"
+    tests/runtime/test_kernels.py tests/quant/test_{codec,gptq}.py "$@"

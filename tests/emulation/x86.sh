@@ -13,4 +13,4 @@ build runtime avxvnni -DEMULATE_VNNI
 build runtime avx512vnni -DEMULATE_512 -DEMULATE_VNNI
 build runtime amx -DEMULATE_512 -DEMULATE_VNNI -DEMULATE_AMX
 EMULATED_KERNELS=$out pytest -q --noconftest -p instruction_sets tests/runtime/test_kernels.py
-EMULATED_KERNELS=$out pytest -q --noconftest -p instruction_sets tests/quant/test_{codec,feedback}.py -k 'avx512 and not vnni'
+EMULATED_KERNELS=$out pytest -q --noconftest -p instruction_sets tests/quant/test_{codec,gptq}.py -k 'avx512 and not vnni'

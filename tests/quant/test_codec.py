@@ -4,10 +4,10 @@ import pytest
 from scipy.spatial.distance import cdist
 
 from ggufsmith.core.model import Type, row_bytes
-from ggufsmith.quant.codec import FLOAT_TYPES, all_finite, decode, encode, recode
-from ggufsmith.quant.formats import FORMATS
-from ggufsmith.quant.lattice import Signs
-from ggufsmith.quant.roles import FOR_TRAINED_WEIGHTS
+from ggufsmith.quant.formats.codec import FLOAT_TYPES, all_finite, decode, encode, recode
+from ggufsmith.quant.formats.lattice import Signs
+from ggufsmith.quant.formats.table import FORMATS
+from ggufsmith.quant.planning.roles import FOR_TRAINED_WEIGHTS
 
 pytestmark = pytest.mark.usefixtures("isa")
 block_types = pytest.mark.parametrize("type", FORMATS, ids=lambda type: type.name)

@@ -10,9 +10,9 @@ import ggufsmith
 from ggufsmith.core.model import Model, Tensor
 from ggufsmith.core.reader import read_gguf
 from ggufsmith.core.writer import write_gguf
-from ggufsmith.quant.imatrix import Entry, Imatrix
-from ggufsmith.quant.imatrix_files import write_imatrix
-from ggufsmith.quant.presets import PRESETS, find_preset
+from ggufsmith.quant.planning.presets import PRESETS, find_preset
+from ggufsmith.quant.rounding.imatrix import Entry, Imatrix
+from ggufsmith.quant.rounding.imatrix_files import write_imatrix
 from ggufsmith.quant.tensors import floats_of
 from vocabularies import VOCAB, byte_level_json
 

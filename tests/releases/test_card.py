@@ -12,7 +12,7 @@ import ggufsmith
 from ggufsmith.publishing.labels import place_labels
 from ggufsmith.publishing.merging import Card, merged
 from ggufsmith.publishing.plot import plot_svg
-from ggufsmith.quant.presets import PRESETS
+from ggufsmith.quant.planning.presets import PRESETS
 from publisher import QUICK, tiny
 from vocabularies import TEMPLATE, edit_json
 

@@ -10,10 +10,10 @@ from click.testing import CliRunner
 import ggufsmith
 from checkpoints import edit_weights
 from ggufsmith.cli import main
+from ggufsmith.pipeline.job import Job
 from ggufsmith.publishing.folder import Folder
-from ggufsmith.quant.presets import NAMED
+from ggufsmith.quant.planning.presets import NAMED
 from ggufsmith.source import CALIBRATION_TEXT
-from ggufsmith.stages.job import Job
 from publisher import FLAGS, QUICK, assert_consistent, contents, tiny
 from vocabularies import TEMPLATE, edit_json
 
@@ -75,7 +75,7 @@ def test_only_what_decides_tensors_makes_a_file_again(release, tmp_path, monkeyp
             "Fixed.",
         )
 
-    monkeypatch.setattr("ggufsmith.stages.releasing.plan.__version__", "9.9")
+    monkeypatch.setattr("ggufsmith.pipeline.releasing.plan.__version__", "9.9")
     release.source = release.source.rename(tmp_path / "moved")
     (release.source / "chat_template.jinja").write_text("Theirs. " + TEMPLATE)
     assert (release(chat_template="", override_kv="").files[0].validation.ggufsmith_version, release.made) == (

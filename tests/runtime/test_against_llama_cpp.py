@@ -6,8 +6,8 @@ import pytest
 import ggufsmith
 from checkpoints import DECODERS
 from ggufsmith.core.reader import read_gguf
-from ggufsmith.quant.imatrix_files import read_imatrix
-from ggufsmith.quant.roles import output_name
+from ggufsmith.quant.planning.roles import output_name
+from ggufsmith.quant.rounding.imatrix_files import read_imatrix
 
 # Larger batches would go to BLAS, where a build has it. An F16 cache could tip a near tie between experts.
 RUN = ("-c", 64, "--chunks", 6, "-t", 1, "-ub", 16, "-fa", "off", "-ctk", "f32", "-ctv", "f32")

@@ -5,7 +5,7 @@ import pytest
 
 import ggufsmith
 from ggufsmith.core.reader import read_gguf
-from ggufsmith.runtime.templates import ChatTemplate
+from ggufsmith.runtime.chat.templates import ChatTemplate
 from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
 from ggufsmith.source import calibration_chunks
 

@@ -9,8 +9,8 @@ from tokenizers import Tokenizer
 import ggufsmith
 from checkpoints import ENCODERS, reference_model
 from ggufsmith.core.reader import read_gguf
-from ggufsmith.runtime.pooling import label_logits, pooled
-from ggufsmith.runtime.sequences import Tree
+from ggufsmith.runtime.evaluation.pooling import label_logits, pooled
+from ggufsmith.runtime.passes.sequences import Tree
 from ggufsmith.source import open_source
 from vocabularies import edit_json
 
@@ -87,7 +87,7 @@ def test_pairs_score_as_in_transformers_with_one_token_type(checkpoint, converte
 
 
 def test_too_few_chunks_to_rank_are_refused_before_any_file_is_made(checkpoint, tmp_path, monkeypatch):
-    monkeypatch.delattr("ggufsmith.stages.job.Job.write")
+    monkeypatch.delattr("ggufsmith.pipeline.job.Job.write")
     with pytest.raises(ggufsmith.InputError, match="at least 3 chunks, and there are 2"):
         ggufsmith.release(checkpoint("bert"), "Q8_0", tmp_path, eval_chunks=2)
 

@@ -12,11 +12,11 @@ from checkpoints import DECODERS, reference_logits, reference_model
 from ggufsmith.cli import main
 from ggufsmith.core.reader import read_gguf
 from ggufsmith.core.threads import use_threads
+from ggufsmith.runtime.chat.templates import ChatTemplate
 from ggufsmith.runtime.generation.generator import Generator, Prompt
 from ggufsmith.runtime.generation.sampling import Sampler, Sampling
 from ggufsmith.runtime.generation.session import Session
 from ggufsmith.runtime.generation.text import TextStream
-from ggufsmith.runtime.templates import ChatTemplate
 from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
 from vocabularies import TEMPLATE
 

@@ -6,8 +6,8 @@ import pytest
 import ggufsmith
 from checkpoints import logits_of
 from ggufsmith.core.reader import read_gguf
-from ggufsmith.runtime import ops
-from ggufsmith.runtime.hellaswag import read_tasks
+from ggufsmith.runtime.backends.cpu.scores import log_softmax
+from ggufsmith.runtime.evaluation.hellaswag import read_tasks
 from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
 from ggufsmith.source import EVALUATION_TEXT
 
@@ -41,8 +41,7 @@ def test_sharing_the_context_changes_no_choice(converted, tasks, name):
         four = [Tokenizer(model).encode(text) for text in task.texts]
         shared = next(i for i, column in enumerate(zip(*four, strict=False)) if len(set(column)) > 1)
         scores = [
-            ops.log_softmax(logits_of(model, np.array(ids)))[range(shared - 1, len(ids) - 1), ids[shared:]]
-            for ids in four
+            log_softmax(logits_of(model, np.array(ids)))[range(shared - 1, len(ids) - 1), ids[shared:]] for ids in four
         ]
         right += np.argmax([score.mean() for score in scores]) == task.answer
     assert ggufsmith.evaluate(converted(name), hellaswag=tasks, hellaswag_tasks=20).correct == right

@@ -5,13 +5,14 @@ import pytest
 from scipy.special import expit, log_softmax, softmax
 
 from ggufsmith.core.model import Tensor, Type
-from ggufsmith.quant import codec
-from ggufsmith.quant.codec import FLOAT_TYPES, decode, encode
-from ggufsmith.quant.formats import FORMATS
-from ggufsmith.runtime import ops
-from ggufsmith.runtime.backend import Attention
-from ggufsmith.runtime.matrix import Matrix
-from ggufsmith.runtime.resident import pack_resident
+from ggufsmith.quant.formats import codec
+from ggufsmith.quant.formats.codec import FLOAT_TYPES, decode, encode
+from ggufsmith.quant.formats.table import FORMATS
+from ggufsmith.runtime.backends import cpu
+from ggufsmith.runtime.backends.cpu import scores as scoring
+from ggufsmith.runtime.backends.cpu.resident import pack_resident
+from ggufsmith.runtime.backends.operations import Activation, Angles, Heads, Routing
+from ggufsmith.runtime.backends.sequences import Cache, Sequences
 
 pytestmark = pytest.mark.usefixtures("isa")
 
@@ -35,7 +36,7 @@ def test_quantized_products_round_activations_as_llama_cpp_does(type, extreme):
         w, x = np.abs(w) * 0.01 + np.where(np.arange(w.shape[1]) % 16, 1, -1), np.ones_like(x)
     data = encode(w, type)
     expected = rounded_to_bytes(x, block).astype(float) @ decode(data, type).T
-    matrix = Matrix.pack(Tensor.from_bytes(w.shape, type, data))
+    matrix = cpu.pack(Tensor.from_bytes(w.shape, type, data))
     np.testing.assert_allclose(matrix(x), expected, *((1e-5, 3e-4) if matrix.scheme.per_word == 4 else (3e-4, 0.03)))
 
 
@@ -46,7 +47,7 @@ def test_float_products(type, columns):
     w[0], x[0] = 1, 1
     data = encode(w, type)
     expected = x.astype(float) @ decode(data, type).T
-    error = np.abs(Matrix.pack(Tensor.from_bytes(w.shape, type, data))(x) - expected)
+    error = np.abs(cpu.pack(Tensor.from_bytes(w.shape, type, data))(x) - expected)
     assert (error <= (1e-5 if type == Type.F32 else 1e-3) * (np.sqrt(columns) + np.abs(expected))).all()
 
 
@@ -60,35 +61,69 @@ def test_resident_products_do_not_depend_on_the_other_tokens(type, extreme):
     data = encode(w.reshape(42, -1), type)
     matrix, second = pack_resident([Tensor.from_bytes(w.shape, type, data)])[0], np.array([1])
     seen, weights = rounded_to_bytes(x, block) if type in FORMATS else x, decode(data, type)[21:]
-    error = np.abs((result := matrix(x, second, None)) - seen.astype(float) @ weights.T)
+    error = np.abs((result := matrix(x, second, Cache(1))) - seen.astype(float) @ weights.T)
     assert (error <= 1e-3 * np.abs(seen) @ np.abs(weights.T)).all()
-    assert np.array_equal(result, np.concatenate([matrix(row[None], second, None) for row in x]))
+    assert np.array_equal(result, np.concatenate([matrix(row[None], second, Cache(1)) for row in x]))
 
 
 @pytest.mark.parametrize("renormalise", [False, True])
-def test_routing(renormalise):
+@pytest.mark.parametrize("sigmoid", [False, True])
+def test_routing(sigmoid, renormalise):
     logits = np.round(normal(50, 11) * 2)  # with ties
+    routing = Routing(3, sigmoid, renormalise)
     expected = np.sort(np.argsort(-logits, kind="stable")[:, :3])
-    assert np.array_equal(ops.choose_experts(logits, 3), expected)
-    shares = np.take_along_axis(softmax(logits, axis=1), expected, 1)
+    assert np.array_equal(cpu.choose_experts(logits, None, routing), expected)
+    shares = np.take_along_axis(expit(logits) if sigmoid else softmax(logits, axis=1), expected, 1)
     shares /= shares.sum(axis=1, keepdims=True) if renormalise else 1
-    np.testing.assert_allclose(ops.share_experts(logits, expected, renormalise, 0.5), 0.5 * shares, 1e-5)
-    np.testing.assert_allclose(ops.sigmoid_of_dot(logits, logits[0]), expit(logits @ logits[0]), 1e-5, 1e-9)
+    scales = normal(11)
+    np.testing.assert_allclose(
+        cpu.share_experts(logits, expected, routing, scales), (scales[expected] * shares).ravel(), 1e-5
+    )
+    np.testing.assert_allclose(cpu.sigmoid_of_dot(logits, logits[0]), expit(logits @ logits[0]), 1e-5, 1e-9)
 
 
-def test_a_segment_sees_only_the_positions_that_it_keeps():
-    q, k, v = (normal(40, 16 * n, seed=i) for i, n in enumerate((4, 2, 2)))
+@pytest.mark.parametrize("sigmoid", [False, True])
+def test_routing_in_groups_under_a_bias(sigmoid):
+    logits = normal(50, 20)
+    bias = normal(20) / 10
+    groups = ((expit(logits) if sigmoid else softmax(logits, axis=1)) + bias).reshape(50, 5, 4)
+    groups[(-np.sort(groups)[..., -2:].sum(axis=2)).argsort().argsort() >= 2] = -np.inf
+    expected = np.sort(np.argsort(-groups.reshape(50, 20))[:, :3])
+    assert np.array_equal(cpu.choose_experts(logits, bias, Routing(3, sigmoid, True, 5, 2)), expected)
 
-    def attended(rows, *segments):
-        return ops.attend(q[rows], k[rows], v[rows], Attention(np.array(segments), 16, 0.3, 13))
 
-    tree, branch = attended(np.r_[:40], (19, 0), (8, 19), (10, 19), (3, 0)), np.r_[:19, 27:37]
-    assert np.array_equal(tree[branch], attended(branch, (29, 0)))
-    assert np.array_equal(tree[37:], attended(np.r_[37:40], (3, 0)))
+def test_routing_names_real_experts_even_for_nan():
+    choices = cpu.choose_experts(np.full((1, 6), np.nan, np.float32), normal(6), Routing(2, False, True, 3, 1))
+    assert len(set(choices[0]) & set(range(6))) == 2
+
+
+KEY_OF = np.array([0, 1, 0, 1])
+MIXERS = {
+    "attention": lambda x, over: cpu.attend(x(64), x(32, 1), x(24), normal(4), Heads(16, 12, 0.3, 13), over, ""),
+    "convolution": lambda x, over: cpu.convolve(x(21), normal(4, 21), over, ""),
+    "delta rule": lambda x, over: cpu.delta_rule(
+        x(18) / 3, x(18, 1) / 3, x(140), -abs(x(4)), expit(x(4, 1)), KEY_OF, over, ""
+    ),
+    "wkv": lambda x, over: cpu.wkv(x(50), x(50, 1), x(50, 2), x(50, 3), normal(5, 10), over, ""),
+}
+
+
+@pytest.mark.parametrize("mixer", MIXERS.values(), ids=MIXERS)
+def test_a_segment_sees_only_the_positions_that_it_keeps(mixer):
+    def mixed(rows, *segments, cache=None):
+        return mixer(lambda width, seed=0: normal(40, width, seed=seed)[rows], Sequences.of(segments, cache))
+
+    tree = mixed(np.r_[:40], (19, 0), (8, 19), (10, 19), (3, 0))
+    branch = np.r_[:19, 27:37]
+    assert np.array_equal(tree[branch], mixed(branch, (29, 0)))
+    assert np.array_equal(tree[37:], mixed(np.r_[37:40], (3, 0)))
+    cache = Cache(29)
+    steps = [mixed(branch[past : past + rows], (rows, past), cache=cache) for rows, past in ((2, 0), (1, 2), (26, 3))]
+    assert np.array_equal(tree[branch], np.concatenate(steps))
 
 
 def test_the_self_test_passes():
-    assert ops.kernels.self_test() == codec.kernels.self_test() == []
+    assert scoring.kernels.self_test() == codec.kernels.self_test() == []
 
 
 @pytest.mark.parametrize("centre", [False, True])
@@ -96,16 +131,23 @@ def test_norms(centre):
     x, weight = normal(5, 75) + 3, normal(75)
     centred = x - x.mean(axis=1, keepdims=True) * centre
     expected = centred / np.sqrt((centred**2).mean(axis=1, keepdims=True) + 0.1) * weight
-    np.testing.assert_allclose(ops.normalise(x, weight, 0.1, centre), expected, atol=1e-5)
+    np.testing.assert_allclose(cpu.normalise(x, weight, 0.1, centre), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize("gelu", [False, True])
-def test_activations(gelu):
-    x, gate = normal(3, 75), normal(3, 75, seed=1) * np.float32([[1], [5], [100]])
-    slope = 2 * np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3) if gelu else gate
+@pytest.mark.parametrize("kind", [Activation.SILU, Activation.GELU])
+def test_activations(kind):
+    x = normal(3, 75)
+    gate = normal(3, 75, seed=1) * np.float32([[1], [5], [100]])
+    slope = 2 * np.sqrt(2 / np.pi) * (gate + 0.044715 * gate**3) if kind == Activation.GELU else gate
     expected = gate * expit(slope.astype(float))
-    np.testing.assert_allclose(ops.activate(x.copy(), gate, gelu), x * expected, 1e-4, 1e-6)
-    np.testing.assert_allclose(ops.activate(gate, None, gelu), expected, 1e-4, 1e-6)
+    np.testing.assert_allclose(cpu.activate(x.copy(), gate, kind), x * expected, 1e-4, 1e-6)
+    np.testing.assert_allclose(cpu.activate(gate, None, kind), expected, 1e-4, 1e-6)
+
+
+def test_the_clamped_activation():
+    x, gate = normal(2, 3, 75) * 6
+    expected = (x.clip(-7, 7) + 1) * np.minimum(gate, 7) * expit(1.702 * np.minimum(gate, 7))
+    np.testing.assert_allclose(cpu.activate(x, gate, Activation.CLAMPED_SILU), expected, 1e-4, 1e-6)
 
 
 @pytest.mark.parametrize("halves", [False, True])
@@ -114,7 +156,7 @@ def test_rope(halves):
     first, second = (slice(0, 11), slice(11, 22)) if halves else (slice(0, 22, 2), slice(1, 22, 2))
     expected, turned = x.copy(), (x[..., first] + 1j * x[..., second]) * np.exp(1j * angles)[:, None]
     expected[..., first], expected[..., second] = turned.real, turned.imag
-    ops.rotate(x.reshape(10, -1), ops.Rope(np.cos(angles), np.sin(angles), 26, halves))
+    cpu.rotate(x.reshape(10, -1), Angles(np.cos(angles), np.sin(angles), 26, halves))
     np.testing.assert_allclose(x, expected, atol=1e-6)
 
 
@@ -126,9 +168,44 @@ def test_attention(length, heads, kv_heads, size, window, cap, causal):
     scores, back = 0.3 * np.einsum("bqhd,bkhd->bhqk", q, keys), np.arange(length)[:, None] - np.arange(length)
     scores = np.where((back >= window) | (causal & (back < 0)), -np.inf, cap * np.tanh(scores / cap) if cap else scores)
     expected = np.einsum("bhqk,bkhd->bqhd", softmax(scores, axis=-1), values)
-    how = Attention(np.array([[length, 0]]), size, 0.3, window, cap, causal)
-    mixed = ops.attend(*(a.reshape(2 * length, -1) for a in (q, k, v)), how)
+    how = Heads(size, size, 0.3, window, cap, causal)
+    mixed = cpu.attend(*(a.reshape(2 * length, -1) for a in (q, k, v)), None, how, Sequences.of([(length, 0)]), "")
     np.testing.assert_allclose(mixed.reshape(q.shape), expected, atol=5e-5)
+
+
+def test_attention_with_sinks_and_smaller_values():
+    q, k, v = normal(30, 3, 90), normal(30, 90), normal(30, 20)
+    sinks = np.float32([-50, 1, 50])
+    scores = np.where(np.tri(30), 0.1 * np.einsum("qhd,kd->hqk", q, k), -np.inf)
+    weights = softmax(np.dstack([scores, sinks[:, None].repeat(30, axis=1)]), axis=-1)[..., :-1]
+    mixed = cpu.attend(q.reshape(30, -1), k, v, sinks, Heads(90, 20, 0.1), Sequences.of([(30, 0)]), "")
+    np.testing.assert_allclose(mixed, np.einsum("hqk,kd->qhd", weights, v).reshape(30, -1), atol=1e-5)
+
+
+def test_convolution():
+    x = normal(2, 9, 21)
+    taps = normal(4, 21)
+    padded = np.pad(x, ((0, 0), (3, 0), (0, 0)))
+    expected = sum(tap * padded[:, i : i + 9] for i, tap in enumerate(taps))
+    out = cpu.convolve(x.reshape(18, -1), taps, Sequences.of([(9, 0)]), "")
+    np.testing.assert_allclose(out.reshape(x.shape), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize(("key_size", "value_size"), [(3, 5), (128, 128), (20, 70)])
+def test_the_delta_rule(key_size, value_size):
+    q, k = normal(2, 9, 2, key_size) / np.float32(key_size**0.5)
+    v = normal(9, 4, value_size)
+    log_decay = -np.abs(normal(9, 4)) * np.float32([0.01, 1, 1, 100])
+    beta = expit(normal(9, 4, seed=1))
+    state = np.zeros((4, key_size, value_size))
+    expected = np.empty_like(v)
+    for t in range(9):
+        state *= np.exp(log_decay[t])[:, None, None]
+        miss = v[t] - np.einsum("hi,hij->hj", k[t, KEY_OF], state)
+        state += np.einsum("h,hi,hj->hij", beta[t], k[t, KEY_OF], miss)
+        expected[t] = np.einsum("hi,hij->hj", q[t, KEY_OF], state)
+    out = cpu.delta_rule(*(a.reshape(9, -1) for a in (q, k, v)), log_decay, beta, KEY_OF, Sequences.of([(9, 0)]), "")
+    np.testing.assert_allclose(out.reshape(v.shape), expected, atol=1e-5)
 
 
 @pytest.mark.parametrize("size", [5, 64, 70])
@@ -139,13 +216,13 @@ def test_wkv(size):
         kv = k[:, t, :, :, None] * v[:, t, :, None, :]
         expected[:, t] = np.einsum("bhi,bhij->bhj", r[:, t], state + bonus[..., None] * kv)
         state = np.exp(-np.exp(w[:, t, :, :, None])) * state + kv
-    out = ops.wkv(*(a.reshape(18, -1) for a in (r, k, v, w)), bonus, 9)
+    out = cpu.wkv(*(a.reshape(18, -1) for a in (r, k, v, w)), bonus, Sequences.of([(9, 0)]), "")
     np.testing.assert_allclose(out.reshape(r.shape), expected, atol=1e-4)
 
 
 def test_log_softmax_and_divergence():
     logits = normal(2, 4, 1003) * 6 - 100
     p, q = log_softmax(logits.astype(float), axis=-1)
-    base, other = map(ops.log_softmax, logits)
+    base, other = map(scoring.log_softmax, logits)
     np.testing.assert_allclose(base, p, atol=1e-5)
-    np.testing.assert_allclose(ops.divergence(base, other, -5), (np.exp(p) * (p - q) * (p > -5)).sum(axis=1), 1e-5)
+    np.testing.assert_allclose(scoring.divergence(base, other, -5), (np.exp(p) * (p - q) * (p > -5)).sum(axis=1), 1e-5)

@@ -6,10 +6,7 @@ import torch
 
 import ggufsmith
 from ggufsmith.core.reader import read_gguf
-from ggufsmith.quant.imatrix_files import read_imatrix
-from ggufsmith.runtime import ops
-from ggufsmith.runtime.backend import Attention
-from ggufsmith.stages.machine import use_machine
+from ggufsmith.quant.rounding.imatrix_files import read_imatrix
 
 DEVICE = "cuda" if torch.cuda.is_available() else "mps" if torch.mps.is_available() else "torch"
 SHORT = {"chunks": 8, "context": 64}
@@ -20,7 +17,11 @@ def without_kernels(monkeypatch):
     """Call it, and the operations that the back end takes over fail if they run on the CPU."""
 
     def remove():
-        for name in ("runtime.ops.kernels.multiply", "runtime.ops.kernels.attend", "quant.algebra._Lapack"):
+        for name in (
+            "runtime.backends.cpu.isa.kernels.multiply",
+            "runtime.backends.cpu.isa.kernels.attend",
+            "quant.rounding.algebra._Lapack",
+        ):
             monkeypatch.setattr(f"ggufsmith.{name}", None)
 
     return remove
@@ -54,15 +55,6 @@ def test_tuning(converted, tmp_path, without_kernels, name, effort):
     expected = divergence("cpu")
     without_kernels()
     assert divergence(DEVICE) == pytest.approx(expected, 0.1)
-
-
-@pytest.mark.parametrize("causal", [True, False])
-def test_segments(causal):
-    q, k, v = (np.random.default_rng(i).standard_normal((60, 8 * n), np.float32) for i, n in enumerate((4, 2, 2)))
-    how = Attention(np.array([(11, 0), (6, 11), (9, 11), (4, 0)]), 8, 0.3, 12, 2.0, causal)
-    with use_machine(1, DEVICE):
-        theirs = ops.attend(q, k, v, how)
-    np.testing.assert_allclose(theirs, ops.attend(q, k, v, how), atol=1e-5)
 
 
 def test_a_device_that_is_not_there(converted):

@@ -1,0 +1,1 @@
+"""What the commands share: jobs, saved state, estimates, and the steps of a release."""

@@ -1,0 +1,172 @@
+"""Quantizes one model into one or more files, which share all the work that they can."""
+
+import hashlib
+import logging
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from pathlib import Path
+
+from ggufsmith import __version__
+from ggufsmith.core.errors import InputError
+from ggufsmith.core.files import fingerprint, stamp_of
+from ggufsmith.core.marks import BOUNDED, EFFORT_KEY
+from ggufsmith.core.model import Floats, Ints, Model, Value
+from ggufsmith.core.shards import ShardLimit, read_model, sharded
+from ggufsmith.core.staging import check_space
+from ggufsmith.core.writer import Writer, file_size
+from ggufsmith.defaults import EFFORTS, Effort
+from ggufsmith.pipeline.planning import Design, Request, design
+from ggufsmith.pipeline.saved import Losses, Saved
+from ggufsmith.quant.planning.roles import is_quantizable
+from ggufsmith.quant.rounding.fold import EMBEDDING
+from ggufsmith.quant.rounding.imatrix import Entry, Imatrix, provenance_keys
+from ggufsmith.quant.tensors import with_types
+
+log = logging.getLogger(__name__)
+
+
+def find_effort(name: str) -> str:
+    if name.lower() not in EFFORTS:
+        raise InputError(f"unknown effort {name!r}: choose from {', '.join(EFFORTS)}")
+    return name.lower()
+
+
+def job_fingerprint(model: Model, chunks: Ints, *settings: object) -> str:
+    """Saved progress is used only by the same job on the same files."""
+    files = sorted((str(path.resolve()), stamp_of(path)) for path in model.files)
+    return fingerprint(__version__, files, chunks.shape, hashlib.sha256(chunks.tobytes()).hexdigest(), settings)
+
+
+@dataclass(frozen=True)
+class Job:
+    """The runtime and SciPy load only when a job needs them, since `fast` often takes less time than they do."""
+
+    model: Model
+    effort: str
+    saved: Saved
+    chunks: Ints | None = None  # of calibration text
+    dataset: str = ""  # its name
+    imatrix: Imatrix | None = None  # guides `fast` in place of the text
+
+    def design(self, request: Request) -> Design:
+        keys = self._provenance() if request.is_guided else {}
+        reallocates = self._effort.uses_gradients and request.is_guided and not (request.fixed or request.pure)
+        return design(self.model, request, keys, (lambda: self._losses) if request.has_limit or reallocates else None)
+
+    def write(self, files: Mapping[str, Design], limit: ShardLimit) -> Iterator[dict[str, list[Path]]]:
+        """Writes files under these names in the workspace. Yields the shards of those that are finished together."""
+        planned = {name: self._shards(name, file.applied_to(self.model), limit) for name, file in files.items()}
+        sizes = [file_size(shard) for shards in planned.values() for path, shard in shards.items() if not path.exists()]
+        check_space(self.saved.folder, sum(sizes))
+        tuned = {name: file for name, file in files.items() if EFFORT_KEY in file.keys and self._effort.tunes}
+        plain = {name: file for name, file in files.items() if name not in tuned}
+        if tuned:
+            unfinished_files = {name: list(planned[name]) for name in tuned}
+            self._tune(tuned, unfinished_files, limit)
+            plain |= self._without_gain(tuned, unfinished_files)
+            if finished := {name: shards for name, shards in unfinished_files.items() if name not in plain}:
+                yield finished
+            self.saved.forget_layers()
+        for name, file in plain.items():
+            yield {name: Writer(self._shards(name, self._rounded(file), limit)).write(file.preset.name)}
+
+    @cached_property
+    def importance(self) -> Imatrix | None:
+        """Tuning collects it on the way."""
+        if self.imatrix or self.chunks is None:
+            return self.imatrix
+        return self.saved.imatrix(self.model, self.chunks, self.dataset)
+
+    @property
+    def _effort(self) -> Effort:
+        return EFFORTS[self.effort]
+
+    def _rounded(self, file: Design) -> Model:
+        return with_types(self.model, file.plan, file.keys, self.importance if EFFORT_KEY in file.keys else None)
+
+    def _without_gain(
+        self, files: Mapping[str, Design], unfinished_files: Mapping[str, list[Path]]
+    ) -> dict[str, Design]:
+        """What `fast` would have made, for each tuned file that does worse than that on held-out tokens."""
+        from ggufsmith.tuning.holdout import gained
+
+        assert self.chunks is not None
+        plain = {name: file.fallback or file for name, file in files.items()}
+        plain = {name: _as_fast(file) for name, file in plain.items()}
+        tuned = [read_model(unfinished_files[name][0]) for name in files]
+        gains = gained(self.model, tuned, list(map(self._rounded, plain.values())), self.chunks)
+        for name, gain in zip(files, gains, strict=True):
+            if gain:
+                del plain[name]
+            else:
+                log.warning("%s: %s gains nothing on held-out tokens, so it is made as by fast", name, self.effort)
+        return plain
+
+    def _shards(self, name: str, model: Model, limit: ShardLimit) -> dict[Path, Model]:
+        return sharded(model, self.saved.folder / name, limit)
+
+    def _provenance(self) -> dict[str, Value]:
+        if self.imatrix:
+            return {EFFORT_KEY: self.effort, **self.imatrix.provenance()}
+        if self.chunks is None:
+            return {}
+        entries = sum(is_quantizable(name, tensor) for name, tensor in self.model.tensors.items())
+        keys = {EFFORT_KEY: self.effort, **provenance_keys("ggufsmith", [self.dataset], entries, len(self.chunks))}
+        return keys | {BOUNDED: True} if self._effort.tunes else keys
+
+    @cached_property
+    def _losses(self) -> Losses:
+        from ggufsmith.runtime.passes.costs import FISHER_TOKENS
+        from ggufsmith.tuning.fisher import Fisher
+        from ggufsmith.tuning.resources import tuning_resources
+        from ggufsmith.tuning.sensitivity import measure_losses
+
+        assert self.chunks is not None
+        fisher = Fisher(self.saved.folder, self.chunks.size)
+        with tuning_resources(self.model, min(self.chunks.size, FISHER_TOKENS), 3, self.saved.folder):
+            return self.saved.losses(
+                partial(measure_losses, self.model, self.chunks, fisher, self._effort.uses_gradients)
+            )
+
+    def _tune(self, files: Mapping[str, Design], shards: Mapping[str, list[Path]], limit: ShardLimit) -> None:
+        from ggufsmith.tuning.embedding import Embedding
+        from ggufsmith.tuning.fisher import Fisher
+        from ggufsmith.tuning.lockstep import Progress, Target, tune_layers, tuned_names
+        from ggufsmith.tuning.resources import tuning_resources
+
+        assert self.chunks is not None
+        if self._effort.uses_gradients:
+            _ = self._losses  # which gathers the Fisher statistics
+        fisher, unfinished_files = (
+            Fisher(self.saved.folder, self.chunks.size),
+            [path for paths in shards.values() for path in paths],
+        )
+        scale_candidates = self._effort.scale_candidates
+        empty = Imatrix({}, [self.dataset], *self.chunks.shape)
+
+        def keep(done: int, streams: dict[str, Floats], entries: dict[str, Entry]) -> None:
+            self.saved.keep_layers(unfinished_files, done, streams, replace(empty, entries=entries))
+
+        with tuning_resources(self.model, self.chunks.size, 1 + len(files), self.saved.folder):
+            if (earlier := self.saved.layers(unfinished_files)) is None:
+                self.saved.forget_layers()
+                embedding = Embedding(self.model, self.chunks, scale_candidates)
+                for type in {file.plan[EMBEDDING] for file in files.values()}:
+                    start = embedding.as_type(type)
+                    for name, file in files.items():
+                        if file.plan[EMBEDDING] == type:
+                            (writer := Writer(self._shards(name, file.applied_to(start), limit))).create()
+                            writer.fill(file.preset.name, skip=tuned_names(self.model, file.applied_to(self.model)))
+                    del start
+            else:
+                log.warning("going on from layer %d of an interrupted run", earlier[0])
+            writers = [Writer(self._shards(name, file.applied_to(self.model), limit)) for name, file in files.items()]
+            targets = [Target(read_model(writer.paths[0]), writer.put) for writer in writers]
+            resumed = Progress(*earlier) if earlier else None
+            entries = tune_layers(self.model, targets, self.chunks, scale_candidates, fisher, resumed, keep)
+        self.saved.keep_imatrix(replace(empty, entries=entries))
+
+
+def _as_fast(file: Design) -> Design:
+    return replace(file, keys={key: value for key, value in file.keys.items() if key != BOUNDED} | {EFFORT_KEY: "fast"})

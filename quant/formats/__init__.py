@@ -1,0 +1,1 @@
+"""The block types: their layouts as tables, and one codec for all."""

@@ -1,0 +1,1 @@
+"""The operations that modules compute with, and the devices that supply them."""

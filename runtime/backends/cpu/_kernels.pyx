@@ -1,0 +1,13 @@
+"""Vector kernels of the forward pass. The modules beside this one check shapes and allocate."""
+
+include "ggufsmith/core/selftest.pxi"
+include "kernels/tile.pxi"
+include "kernels/team.pxi"
+include "kernels/pack.pxi"
+include "kernels/matmul.pxi"
+include "kernels/rows.pxi"
+include "kernels/attention.pxi"
+include "kernels/routing.pxi"
+include "kernels/wkv.pxi"
+include "kernels/delta.pxi"
+include "kernels/stream.pxi"

@@ -1,0 +1,117 @@
+"""The one loop: many batches through one layer at a time, so that each weight is read once in a pass."""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+
+import numpy as np
+
+from ggufsmith.core.model import Floats, Ints
+from ggufsmith.core.progress import Advance
+from ggufsmith.core.threads import parallel_map, slices, thread_count
+from ggufsmith.runtime.backends.choice import BACKEND, host_product
+from ggufsmith.runtime.backends.operations import Array, Backend
+from ggufsmith.runtime.modules.batch import Batch
+from ggufsmith.runtime.modules.head import Head
+from ggufsmith.runtime.modules.layer import Step
+from ggufsmith.runtime.modules.linear import Site, Steps
+from ggufsmith.runtime.modules.moe import MoE
+from ggufsmith.runtime.network import Network
+from ggufsmith.runtime.passes.weights import Weights
+
+PASS_TOKENS = 16384  # enough that reading and packing the weights costs little
+_TOKENS_PER_WEIGHT = 512  # what a batch should bring to each matrix, an expert's included
+
+Observer = Callable[[int, Site], None]  # called, from any thread, with the batch's index in its pass
+
+
+def batch_tokens(network: Network) -> int:
+    """It does not depend on the thread count, so neither do any sums."""
+    return _TOKENS_PER_WEIGHT * max((moe.count // moe.routing.used for moe in network.all_of(MoE)), default=1)
+
+
+def batch_rows(network: Network, chunks: Ints) -> list[slice]:
+    """Whole chunks."""
+    length = chunks.shape[1]
+    return slices(chunks.size, max(1, batch_tokens(network) // length) * length)
+
+
+def passes(network: Network, chunks: Ints) -> list[Ints]:
+    size = max(1, batch_tokens(network) // chunks.shape[1])
+    batches = max(PASS_TOKENS // (size * chunks.shape[1]), thread_count())
+    return [chunks[part] for part in slices(len(chunks), size * batches)]
+
+
+def batches_of(network: Network, ops: Backend, chunks: Ints, predicts: bool = False) -> list[Batch]:
+    whole = network.embed(ops, chunks, predicts=predicts)
+    return [whole.rows(rows) for rows in batch_rows(network, chunks)]
+
+
+class Run:
+    """A batch on its way through a layer, halted at a site. At the end there is none."""
+
+    def __init__(self, steps: Steps[None]) -> None:
+        self._steps = steps
+        self.site: Site | None = None
+        self._resume(partial(next, steps))
+
+    def send(self, outputs: list[Array]) -> None:
+        self._resume(partial(self._steps.send, outputs))
+
+    def _resume(self, step: Callable[[], Site]) -> None:
+        self.site = None
+        with np.errstate(all="ignore"):  # callers check what comes out
+            try:
+                self.site = step()
+            except StopIteration:
+                return
+
+
+def drive(
+    batches: Sequence[Steps[None]], weights: Weights, finished: Callable[[int], None], observe: Observer | None = None
+) -> None:
+    """Each batch goes on alone while the weights that it needs are held. Then they all wait for the next ones."""
+    runs: dict[int, Run] = {}
+
+    def proceed(index: int) -> None:
+        run = runs.pop(index, None) or Run(batches[index])
+        while (site := run.site) and weights.holds(site):
+            if observe:
+                observe(index, site)
+            run.send(weights.products(site))
+        if run.site:
+            runs[index] = run
+        else:
+            finished(index)
+
+    parallel_map(proceed, range(len(batches)))
+    while runs:
+        weights.fetch(runs[min(runs)].site)
+        parallel_map(proceed, sorted(runs))
+
+
+def run_layer(
+    layer: Step, batches: Sequence[Batch], advance: Advance, observe: Observer | None = None, exact: bool = True
+) -> None:
+    """Updates the batches, and advances by one for each token."""
+    weights = Weights(layer.matrices(), batches[0].ops, exact)
+    drive([layer.forward(batch) for batch in batches], weights, lambda index: advance(len(batches[index].x)), observe)
+
+
+def states_after(network: Network, batches: Iterable[Batch], advance: Advance, exact: bool = True) -> list[Floats]:
+    """For each batch, what the output matrix multiplies."""
+    batches = list(batches)
+    for layer in network.layers:
+        run_layer(layer, batches, advance, exact=exact)
+    return parallel_map(lambda batch: batch.ops.get(network.head.states(batch)), batches)
+
+
+def final_states(network: Network, chunks: Ints, advance: Advance, exact: bool = True) -> Floats:
+    """(chunks, length, width)"""
+    states = states_after(network, batches_of(network, BACKEND.get(), chunks), advance, exact)
+    return np.concatenate(states).reshape(*chunks.shape, -1)
+
+
+def output_head(head: Head, exact: bool = True) -> Callable[[Floats], Floats]:
+    """The function from final states to logits."""
+    assert head.output
+    return partial(head.logits, host_product(head.output.weight, exact))

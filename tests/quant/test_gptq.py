@@ -1,0 +1,165 @@
+import itertools
+
+import gguf
+import numpy as np
+import pytest
+
+from ggufsmith.core.model import Type
+from ggufsmith.quant.formats.codec import decode, encode
+from ggufsmith.quant.formats.table import FORMATS
+from ggufsmith.quant.rounding.hessian import factor
+from ggufsmith.quant.rounding.tolerance import Correction
+from ggufsmith.quant.tensors import floats_of
+from ggufsmith.runtime.passes.hessians import Sample, hessian_sums
+from ggufsmith.tuning.fitting import fit, rounded
+
+pytestmark = pytest.mark.usefixtures("isa")
+WIDEST = Correction.among([Type.IQ1_S])
+
+
+def problem(columns, tokens):
+    """Weights, and calibration and held-out inputs whose features are correlated and of uneven size."""
+    rng = np.random.default_rng(0)
+    mixing = rng.standard_normal((columns, columns)) * np.arange(1, columns + 1)[:, None] ** -0.5
+    x = (rng.standard_normal((tokens + 1000, columns)) @ mixing * rng.lognormal(0, 0.5, columns)).astype(np.float32)
+    return (0.02 * rng.standard_t(5, (165, columns))).astype(np.float32), x[:tokens], x[tokens:]
+
+
+def fitted(w, seen, wanted, type, to_outputs=False, correction=WIDEST):
+    targets = (wanted - seen) @ w.T if to_outputs else wanted - seen
+    halves = zip(np.array_split(seen, 2), np.array_split(targets, 2), strict=True)
+    samples = [Sample.tempered(x, np.ones(len(x), np.float32), lambda t=t: t) for x, t in halves]
+    statistics = hessian_sums(samples, targets.shape[1])
+    return floats_of(fit({"w": w}, {"w": type}, statistics, to_outputs, 9, {"w": ()}, correction)["w"])
+
+
+# The bytes of a block that hold codes, as fields that each hold some of a code's bits: (start, stop, bits).
+CODES = {
+    Type.Q4_0: [(2, 18, 4)],
+    Type.Q5_1: [(4, 8, 1), (8, 24, 4)],
+    Type.Q3_K: [(0, 32, 1), (32, 96, 2)],
+    Type.Q4_K: [(16, 144, 4)],
+    Type.Q6_K: [(0, 128, 4), (128, 192, 2)],
+    Type.IQ4_XS: [(8, 136, 4)],
+}
+
+
+def levels_of(data, type):
+    """(codes, rows, columns): every value that each weight could take under its block's scales."""
+    blocks = data.reshape(len(data), -1, FORMATS[type].block_bytes).copy()
+    levels = []
+    for code in itertools.product(*(range(1 << bits) for _, _, bits in CODES[type])):
+        for part, (start, stop, bits) in zip(code, CODES[type], strict=True):
+            blocks[:, :, start:stop] = part * (255 // ((1 << bits) - 1))
+        levels.append(gguf.dequantize(blocks.reshape(data.shape), type))
+    return np.stack(levels)
+
+
+def error_ratio(type, tokens):
+    """Held-out output error, against imatrix-weighted rounding."""
+    w, x, held_out = problem(256 + FORMATS[type].block, tokens)
+    fast = decode(encode(w, type, (x**2).sum(axis=0)), type)
+    return np.sum((held_out @ (fitted(w, x, x, type) - w).T) ** 2) / np.sum((held_out @ (fast - w).T) ** 2)
+
+
+@pytest.mark.parametrize("type", FORMATS, ids=lambda type: type.name)
+def test_gptq_lowers_the_held_out_error_of_every_type(type):
+    assert error_ratio(type, 2000) < (0.6 if FORMATS[type].block_bytes > 70 or FORMATS[type].block == 32 else 0.85)
+
+
+@pytest.mark.parametrize("type", CODES, ids=lambda type: type.name)
+def test_each_weight_is_rounded_as_gptq_would_on_the_same_scales(type):
+    w, x, _ = problem(512, 2000)
+    hessian = hessian_sums([Sample(x, np.ones(len(x), np.float32))]).hessian([type])
+    w = w.take(hessian.order, axis=1)
+    data = rounded(w.copy(), hessian, type, 9).read_all()
+    ours = decode(data, type).take(hessian.order, axis=1)
+    grids = levels_of(data, type).take(hessian.order, axis=2)
+    damped = (x.T @ x)[hessian.order][:, hessian.order].astype(float)
+    damped[np.diag_indices(512)] = (np.linalg.inv(hessian.upper) ** 2) @ hessian.costs
+    root = np.linalg.cholesky(np.linalg.inv(damped), upper=True)
+    for j in range(512):
+        nearest = np.abs(grids[:, :, j] - w[:, j]).min(axis=0)
+        assert (np.abs(ours[:, j] - w[:, j]) <= nearest + 1e-3 * np.ptp(grids[:, :, j], axis=0) / len(grids)).all()
+        w[:, j:] -= np.outer(w[:, j] - ours[:, j], root[j, j:] / root[j, j])
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 3, 10, 40, 200])
+@pytest.mark.parametrize("type", [Type.Q2_K, Type.Q4_0, Type.Q4_K], ids=lambda type: type.name)
+def test_an_expert_that_saw_few_tokens_is_no_worse_than_under_fast(type, tokens):
+    assert error_ratio(type, tokens) <= 1.01
+
+
+@pytest.mark.parametrize("type", [Type.Q4_0, Type.Q3_K, Type.IQ4_XS, Type.IQ2_S], ids=lambda type: type.name)
+def test_rows_take_up_each_other_s_errors_where_the_next_layer_sums_them(type):
+    w, x, held_out = problem(256, 2000)
+    rng = np.random.default_rng(1)
+    readers = [rng.standard_normal((rows, rows // 4), np.float32) for rows in (100, 65)]
+    output_hessians = [factor(reader @ reader.T, 1000, ()) for reader in readers]
+    hessian = hessian_sums([Sample(x, np.ones(len(x), np.float32))]).hessian([type])
+
+    def error(output_hessians):
+        outputs = (
+            held_out @ (floats_of(rounded(w.take(hessian.order, axis=1), hessian, type, 9, output_hessians)) - w).T
+        )
+        return np.array([np.sum((y @ r) ** 2) for y, r in zip(np.hsplit(outputs, [100]), readers, strict=True)])
+
+    assert all(error(output_hessians) < 0.75 * error(()))
+    unrelated = [factor(np.eye(len(reader), dtype=np.float32), 1000, ()) for reader in readers]
+    np.testing.assert_allclose(error(unrelated), error(()), 0.05)
+
+
+@pytest.mark.parametrize("to_outputs", [False, True])
+def test_a_systematic_input_error_is_corrected_and_noise_is_not_fitted(to_outputs):
+    w, x, held_out = problem(64, 600)
+    corrected = fitted(w, 0.9 * x, x, Type.F32, to_outputs)
+    assert np.linalg.norm(held_out @ (0.9 * corrected - w).T) < 0.3 * np.linalg.norm(held_out @ (0.1 * w).T)
+    noise = np.random.default_rng(1).standard_normal(x.shape, np.float32)
+    least_squares = np.linalg.lstsq(x, noise @ w.T)[0].T
+    assert np.linalg.norm(fitted(w, x, x + noise, Type.F32, to_outputs) - w) < 0.2 * np.linalg.norm(least_squares)
+
+
+def test_moments_are_weighted_sums_over_each_half():
+    rng = np.random.default_rng(0)
+    x, t, gains = (rng.random((2, 2100, n), np.float32) for n in (139, 5, 1))
+    statistics = hessian_sums([Sample(x[i], gains[i, :, 0].copy(), lambda i=i: t[i]) for i in range(2)], 5)
+    np.testing.assert_allclose(statistics.grams, (x * gains**2).mT @ x, 1e-4)
+    np.testing.assert_allclose(statistics.crosses, (t * gains**2).mT @ x, 1e-4)
+
+
+@pytest.mark.parametrize("tokens", [5, 60])
+def test_a_rare_expert_does_not_chase_the_residual_stream_s_error(tokens):
+    w, x, _ = problem(64, tokens)
+    noise = 10 * np.random.default_rng(1).standard_normal(x.shape, np.float32)
+    assert np.array_equal(fitted(w, x, x + noise, Type.F32, to_outputs=True), w)
+
+
+def test_a_rare_expert_s_rows_do_not_take_up_each_other_s_errors():
+    w, x, _ = problem(64, 60)
+    statistics = hessian_sums([Sample(x, np.ones(len(x), np.float32), lambda: np.zeros_like(x))], 64)
+    output_hessians = [factor(np.ones((len(w), len(w)), np.float32), 1000, ())]
+    alone, together = (
+        fit({"w": w}, {"w": Type.Q4_0}, statistics, False, 9, {"w": b}, WIDEST)["w"] for b in ((), output_hessians)
+    )
+    assert np.array_equal(alone.read_all(), together.read_all())
+
+
+def test_a_few_huge_tokens_do_not_ruin_the_matrix_for_the_rest():
+    w, x, held_out = problem(64, 600)
+    ordinary = np.linalg.norm(held_out @ (fitted(w, x, x, Type.Q4_0) - w).T)
+    x[::100] = x[0]  # attention sinks are all alike
+    x[::100, 5] = 30000
+    assert np.linalg.norm(held_out @ (fitted(w, x, x, Type.Q4_0) - w).T) < 1.5 * ordinary
+
+
+def test_a_correction_is_bounded_by_each_row_that_it_corrects():
+    w, x, _ = problem(64, 600)
+    small, correction = w.copy(), Correction.among([Type.Q4_K])
+    small[:5] *= 0.01
+    small[5] = 0
+    statistics = hessian_sums(
+        [Sample(half, np.ones(300, np.float32), lambda half=half: half @ w.T) for half in np.split(x, 2)], len(w)
+    )
+    move = floats_of(fit({"w": small}, {"w": Type.F32}, statistics, True, 9, {"w": ()}, correction)["w"]) - small
+    assert (np.linalg.norm(move, axis=1) <= 1.001 * correction.row * np.linalg.norm(small, axis=1)).all()
+    assert np.linalg.norm(move) <= 1.001 * correction.matrix * np.linalg.norm(small)
