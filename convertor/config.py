@@ -28,6 +28,10 @@ class Config:
             self.refuse(f"{key} is {value!r}, not a positive whole number")
         return int(value)
 
+    def count(self, key: str) -> int:
+        """A size that may be zero or absent."""
+        return self.size(key) if self.get(key) else 0
+
     def real(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)
         if type(value) not in (int, float) or not (math.isfinite(value) and value > 0):

@@ -49,7 +49,7 @@ class Conversion:
 
 @dataclass(frozen=True)
 class _Weights:
-    config: Config  # with the vocabulary's size as it is stored
+    config: Config  # with the vocabulary's size and the prediction head as they are stored
     tensors: dict[str, Tensor] = field(default_factory=dict)
     files: tuple[Path, ...] = ()
     base_rows: int | None = None  # of the embedding, before an adapter adds any
@@ -72,7 +72,7 @@ def convert_checkpoint(source: str, weights: bool = True, adapter_base: str | No
         family, purpose = found.family, read_purpose(folders, location.name, found.family, found.config)
         found = replace(found, config=found.config.changed({"is_reranker": purpose.pooling == PoolingType.RANK}))
         _architecture_keys(found, purpose, found.config)
-        differences = family.differences(found.config) + rope_differences(found.config) + purpose.differences
+        _differences(found, purpose, found.config)
 
     if not base.has_weights:
         if is_labelled(found.config):
@@ -98,9 +98,10 @@ def convert_checkpoint(source: str, weights: bool = True, adapter_base: str | No
         for value in metadata.values():  # JSON can spell half a character
             "".join(value if isinstance(value, list | str) else ()).encode(errors="surrogateescape")
 
-    differences += tokenizer.differences
+    differences = _differences(found, purpose, read.config) + tokenizer.differences
     if found.text_only:
-        differences.append(Difference("text only: the vision parts of this model are left out"))
+        parts = "vision and audio" if found.config.get("audio_config") else "vision"
+        differences.append(Difference(f"text only: the {parts} parts of this model are left out"))
     if weights:
         settle_fields(read.config, found.stated)
         for difference in differences:
@@ -125,6 +126,10 @@ def _architecture_keys(found: Recognised, purpose: Purpose, config: Config) -> K
     return {f"{family.architecture}.{key}": value for key, value in keys.items()}
 
 
+def _differences(found: Recognised, purpose: Purpose, config: Config) -> list[Difference]:
+    return found.family.differences(config) + rope_differences(config) + purpose.differences
+
+
 def _read_weights(source: str, folder: Path, found: Recognised, purpose: Purpose, adapter: Config | None) -> _Weights:
     family, config = found.family, found.config
     files = [folder / name for name in weight_files(folder)]
@@ -136,6 +141,7 @@ def _read_weights(source: str, folder: Path, found: Recognised, purpose: Purpose
     if adapter:
         files.append(peft.merge_adapter(checkpoint, adapter, family.embedding, bool(config.get("tie_word_embeddings"))))
     config = config.changed({"vocab_size": checkpoint.rows_of(family.embedding) or config.get("vocab_size")})
+    config = config.changed({"has_mtp": family.stores_mtp(config, checkpoint)})
     if purpose.has_classifier or purpose.pooling not in (PoolingType.NONE, PoolingType.RANK):
         config = config.changed({"tie_word_embeddings": True})  # it gives no logits, so it need not store a head
     tensors = dict(family.tensors(config, checkpoint))

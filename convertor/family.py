@@ -31,6 +31,9 @@ class Family:
     prefixes: tuple[str, ...] = ("model.",)  # of the base model's tensor names
     embedding: str = "embed_tokens.weight"
     standard_fields: Callable[[Config], Mapping[str, Any]] = lambda config: {}  # its own, under Llama's names
+    layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")
+    # Whether it stores a multi-token prediction head, whatever its config claims.
+    stores_mtp: Callable[[Config, Checkpoint], bool] = lambda config, checkpoint: False
     dropped: Mapping[str, str] = field(default_factory=dict)  # tensor name pattern: reason
     differences: Callable[[Config], list[Difference]] = lambda config: []
     dialect: Dialect = field(default_factory=Dialect)

@@ -14,22 +14,24 @@ DROPPED = {
     r"_.*|.*_(version|config)|unsloth_.*|(torch_)?dtype|auto_map|model_name|tokenizer_class|is_llama_config"
     r"|label2id|id2label|problem_type|finetuning_task|task_specific_params|quantization": "it only describes the model",
     r".*(dropout|pdrop).*|initializer_range|pretraining_tp|gradient_checkpointing|router_(aux_loss_coef|jitter_noise)"
-    r"|summary_.*": "it is for training",
+    r"|summary_.*|aux_loss_alpha|seq_aux": "it is for training",
     r"use_cache|return_dict|output_.*|torchscript|use_bfloat16|chunk_size_feed_forward|attn_implementation"
     r"|reorder_and_upcast_attn|apply_query_key_layer_scaling|attention_softmax_in_fp32|original_rope"
-    r"|cache_implementation|full_attn_mod|interpolate_factor": "it changes how a result is computed, not the result",
+    r"|cache_implementation|full_attn_mod|interpolate_factor|ep_size"
+    r"|mamba_ssm_dtype": "it changes how a result is computed, not the result",
     r".*_token_(id|index)|(max|min)_length|do_sample|temperature|top_[kp]|num_(beams|beam_groups|return_sequences)"
     r"|typical_p|(repetition|length)_penalty": "it is for generation",
     r"sliding_window|max_window_layers|layer_types": "the family says what becomes of its window",
     r"num_(hidden_layers|attention_heads|kv_heads|ln_in_parallel_attn)|ff_factor|n_ctx|context_length|head_dim|tie_word_embeddings"
-    r"|(attention|mlp|lm_head)_bias": "the tensors say it",
+    r"|(attention|mlp|lm_head)_bias|vocab_size_per_layer_input|mtp_use_dedicated_embeddings|num_(routed|shared)_experts"
+    r"|qk_head_dim": "the tensors say it",
 }
 
 
 def common_keys(family: Family, config: Config) -> Keys:
     for key in _FIXED:
         config.require(key, False, {}, [])
-    if other := set(config.get("layer_types", ())) - {"full_attention", "sliding_attention"}:
+    if other := set(config.get("layer_types", ())) - set(family.layer_types):
         config.refuse(f"layer_types has {min(other)!r}, which llama.cpp does not run in this model")
     if family.is_encoder or is_causal(config):
         return {}

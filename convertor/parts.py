@@ -1,15 +1,20 @@
 """The parts that families are put together from. They read a config under Llama's field names."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
 
 from ggufsmith.convertor.config import Config
 from ggufsmith.convertor.family import Difference, Keys, Tensors
 from ggufsmith.convertor.rope import rope_keys, rope_tensors
 from ggufsmith.convertor.weights.checkpoint import Checkpoint
-from ggufsmith.convertor.weights.reshape import pair_rope_halves, same_bytes, stack
+from ggufsmith.convertor.weights.reshape import pair_rope_halves, same_bytes, stack, ungroup
+from ggufsmith.core.model import Tensor
 
 # Given the prefix of a layer's source names, yields its tensors under their names within a block.
 Part = Callable[[Config, Checkpoint, str], Tensors]
+# Given a layer's index, the fields that its parts read in place of the model's.
+LayerFields = Callable[[Config, int], Mapping[str, Any]]
 
 LLAMA_DEFAULTS = {
     "vocab_size": 32000,
@@ -23,6 +28,7 @@ LLAMA_DEFAULTS = {
 LLAMA_IDS = {"bos_token_id": 1, "eos_token_id": 2}
 _MAX_LAYERS = 4096
 TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
+NO_MTP = "the multi-token prediction head is left out: llama.cpp build 9222 cannot load this architecture with one"
 
 
 def heads(config: Config) -> tuple[int, int, int]:
@@ -35,11 +41,26 @@ def heads(config: Config) -> tuple[int, int, int]:
     return count, kv_count, size
 
 
-def size_keys(config: Config) -> Keys:
+def layer_count(config: Config) -> int:
     if config.size("num_hidden_layers") > _MAX_LAYERS:
         config.refuse(f"it claims more than {_MAX_LAYERS} layers")
+    return config.size("num_hidden_layers")
+
+
+def full_attention_period(config: Config, stated: int, usual: int) -> int:
+    """Every nth layer attends to the whole text. `layer_types` counts before the `stated` n."""
+    if not (kinds := config.get("layer_types")):
+        return stated
+    count = layer_count(config)
+    period = kinds.index("full_attention") + 1 if "full_attention" in kinds else max(usual, count + 1)
+    if [kind == "full_attention" for kind in kinds] != [(i + 1) % period == 0 for i in range(count)]:
+        config.refuse("llama.cpp needs full attention in every nth layer, and layer_types has another pattern")
+    return period
+
+
+def size_keys(config: Config) -> Keys:
     return {
-        "block_count": config.size("num_hidden_layers"),
+        "block_count": layer_count(config),
         "context_length": config.size("max_position_embeddings"),
         "embedding_length": config.size("hidden_size"),
         "feed_forward_length": config.size("intermediate_size"),
@@ -83,6 +104,10 @@ def ignored_window(config: Config) -> list[Difference]:
     return [Difference(f"llama.cpp ignores the sliding window of {window} tokens", settings)]
 
 
+def dropped_mtp(config: Config) -> list[Difference]:
+    return [Difference(NO_MTP)] if config.get("has_mtp") else []
+
+
 def tanh_gelu(config: Config, key: str) -> list[Difference]:
     config.require(key, "gelu", *TANH_GELUS)
     exact = config.get(key, "gelu") == "gelu"
@@ -100,21 +125,44 @@ def embeddings(config: Config, checkpoint: Checkpoint, name: str, head_name: str
             yield "output.weight", head
 
 
-def layers(config: Config, checkpoint: Checkpoint, prefix: str, parts: Iterable[Part]) -> Tensors:
+def block(config: Config, checkpoint: Checkpoint, layer: str, index: int, parts: Iterable[Part]) -> Tensors:
+    for part in parts:
+        yield from ((f"blk.{index}.{name}", tensor) for name, tensor in part(config, checkpoint, layer))
+
+
+def layers(
+    config: Config, checkpoint: Checkpoint, prefix: str, parts: Iterable[Part], fields: LayerFields | None = None
+) -> Tensors:
     for index in range(config.size("num_hidden_layers")):
-        for part in parts:
-            yield from ((f"blk.{index}.{name}", t) for name, t in part(config, checkpoint, f"{prefix}.{index}."))
+        own = config.changed(fields(config, index)) if fields else config
+        yield from block(own, checkpoint, f"{prefix}.{index}.", index, parts)
+
+
+def when(key: str, *parts: Part, otherwise: Part | None = None) -> Part:
+    """`parts` in the layers where a field is set."""
+
+    def tensors(config: Config, checkpoint: Checkpoint, layer: str) -> Tensors:
+        if config.get(key):
+            for part in parts:
+                yield from part(config, checkpoint, layer)
+        elif otherwise:
+            yield from otherwise(config, checkpoint, layer)
+
+    return tensors
 
 
 def decoder(
-    *parts: Part, embedding: str = "embed_tokens.weight", head: str = "lm_head.weight"
+    *parts: Part,
+    embedding: str = "embed_tokens.weight",
+    head: str = "lm_head.weight",
+    fields: LayerFields | None = None,
 ) -> Callable[[Config, Checkpoint], Tensors]:
     """A model laid out as Llama is, whose layers have these parts."""
 
     def tensors(config: Config, checkpoint: Checkpoint) -> Tensors:
         yield from embeddings(config, checkpoint, embedding, head)
         yield from rope_tensors(config, heads(config)[2])
-        yield from layers(config, checkpoint, "layers", parts)
+        yield from layers(config, checkpoint, "layers", parts, fields)
         yield "output_norm.weight", checkpoint.take("norm.weight", config.size("hidden_size"))
 
     return tensors
@@ -141,19 +189,27 @@ def norms(**sources: str) -> Part:
 
 
 PRE_NORMS = norms(attn_norm="input_layernorm", ffn_norm="post_attention_layernorm")
+# The same two, as newer architectures name them.
+RENAMED_PRE_NORMS = norms(attn_norm="input_layernorm", post_attention_norm="post_attention_layernorm")
 
 
-def attention(*, permute: bool = False, output_bias: bool = True, qk_norm: bool = False) -> Part:
-    """`attention_bias` gives Q, K and V biases, and the output one too if `output_bias`."""
+def attention(*, permute: bool = False, output_bias: bool = True, qk_norm: bool = False, gated: bool = False) -> Part:
+    """`attention_bias` gives Q, K and V biases, and the output one too if `output_bias`.
+
+    If `gated`, each head's query is followed by a gate for its output. A layer's `qkv_parts` may be fewer than "qkv".
+    """
 
     def tensors(config: Config, checkpoint: Checkpoint, layer: str) -> Tensors:
         (count, kv_count, size), width = heads(config), config.size("hidden_size")
         bias, layer = config.get("attention_bias"), layer + "self_attn."
-        for part, rows in (("q", count * size), ("k", kv_count * size), ("v", kv_count * size)):
+        projections = config.get("qkv_parts", "qkv")
+        query_rows = 2 * count * size if gated else count * size
+        for part in projections:
+            rows = query_rows if part == "q" else kv_count * size
             for name, tensor in linear(checkpoint, f"{layer}{part}_proj", f"attn_{part}", rows, width, bias):
                 yield name, pair_rope_halves(tensor, size) if permute and part != "v" else tensor
         yield from linear(checkpoint, f"{layer}o_proj", "attn_output", width, count * size, bias and output_bias)
-        for part in "qk" * qk_norm:
+        for part in projections.removesuffix("v") if qk_norm else ():
             yield f"attn_{part}_norm.weight", checkpoint.take(f"{layer}{part}_norm.weight", size)
 
     return tensors
@@ -175,34 +231,41 @@ def mlp(
 
 
 def experts(size: str = "intermediate_size") -> Part:
-    """A router and its experts, whether these are stored one by one or fused."""
+    """A router and its experts."""
 
     def tensors(config: Config, checkpoint: Checkpoint, layer: str) -> Tensors:
-        count, width, inner = expert_count(config), config.size("hidden_size"), config.size(size)
-
-        def name(*spellings: str) -> str:
-            return checkpoint.first_of(*(f"{layer}{m}.{s}" for s in spellings for m in ("mlp", "block_sparse_moe")))
-
-        router = name("gate.weight", "router.layer.weight", "router.weight")
-        yield "ffn_gate_inp.weight", checkpoint.take(router, count, width)
-        if (fused := name("experts.gate_up_proj", "input_linear.weight")) in checkpoint:
-            both = checkpoint.take(fused, count, 2 * inner, width)
-            gate, up = (stack([both.select_rows((2 * e + i) * inner, inner) for e in range(count)]) for i in (0, 1))
-            down = checkpoint.take(name("experts.down_proj", "output_linear.weight"), count, width, inner)
-        else:
-            gate, up, down = (
-                stack(
-                    [
-                        checkpoint.take(name(f"experts.{e}.{new}_proj.weight", f"experts.{e}.{old}.weight"), *shape)
-                        for e in range(count)
-                    ]
-                )
-                for new, old, shape in (
-                    ("gate", "w1", (inner, width)),
-                    ("up", "w3", (inner, width)),
-                    ("down", "w2", (width, inner)),
-                )
-            )
-        yield from (("ffn_gate_exps.weight", gate), ("ffn_up_exps.weight", up), ("ffn_down_exps.weight", down))
+        modules = (f"{layer}mlp.", f"{layer}block_sparse_moe.")
+        router = _spelled(checkpoint, modules, "gate.weight", "router.layer.weight", "router.weight")
+        yield "ffn_gate_inp.weight", checkpoint.take(router, expert_count(config), config.size("hidden_size"))
+        for part, matrices in expert_matrices(config, checkpoint, modules, config.size(size)).items():
+            yield f"ffn_{part}_exps.weight", stack(matrices)
 
     return tensors
+
+
+def expert_matrices(
+    config: Config, checkpoint: Checkpoint, modules: tuple[str, ...], inner: int
+) -> dict[str, list[Tensor]]:
+    """Each expert's gate, up and down, whether these are stored one by one or fused, in one of `modules`."""
+    count = expert_count(config)
+    width = config.size("hidden_size")
+    name = partial(_spelled, checkpoint, modules)
+    if (fused := name("experts.gate_up_proj", "input_linear.weight")) in checkpoint:
+        gate, up = ungroup(checkpoint.take(fused, count, 2 * inner, width), inner, inner)
+        down = checkpoint.take(name("experts.down_proj", "output_linear.weight"), count, width, inner)
+        return {"gate": gate, "up": up, "down": [down.matrix(e) for e in range(count)]}
+    return {
+        part: [
+            checkpoint.take(name(f"experts.{e}.{part}_proj.weight", f"experts.{e}.{older}.weight"), *shape)
+            for e in range(count)
+        ]
+        for part, older, shape in (
+            ("gate", "w1", (inner, width)),
+            ("up", "w3", (inner, width)),
+            ("down", "w2", (width, inner)),
+        )
+    }
+
+
+def _spelled(checkpoint: Checkpoint, modules: tuple[str, ...], *spellings: str) -> str:
+    return checkpoint.first_of(*(module + spelling for spelling in spellings for module in modules))

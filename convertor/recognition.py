@@ -12,6 +12,8 @@ from ggufsmith.core.files import read_json
 # Multimodal model types that run a text model unchanged, with the type that it has by default.
 WRAPPERS = {
     "gemma3": "gemma3_text",
+    "gemma4": "gemma4_text",
+    "gemma4_unified": "gemma4_unified_text",
     "idefics3": "llama",
     "llava": "llama",
     "llava_next": "llama",
@@ -19,13 +21,17 @@ WRAPPERS = {
     "mistral3": "mistral",
     "qwen2_vl": "qwen2_vl_text",
     "qwen2_5_vl": "qwen2_vl_text",
+    "qwen3_5": "qwen3_5_text",
+    "qwen3_5_moe": "qwen3_5_moe_text",
     "qwen3_vl": "qwen3_vl_text",
     "smolvlm": "llama",
 }
 WRAPPER_PREFIXES = ("language_model.", "text_model.")
 WRAPPER_DROPPED = {
-    r"(visual|vision_tower|vision_model|multi_modal_projector|connector|image_newline)\b.*": "not for text"
+    r"(visual|vision_tower|vision_model|multi_modal_projector|connector|image_newline)\b.*": "not for text",
+    r"(audio_tower|embed_audio|embed_vision|vision_embedder)\..*": "not for text",
 }
+_OUTER = ("tie_word_embeddings", "quantization_config", "quantization", "eos_token_id", "vision_config", "audio_config")
 
 
 @dataclass(frozen=True)
@@ -46,12 +52,10 @@ def recognise(folder: Path) -> Recognised:
     name = str(classes[0] if isinstance(classes, list) and classes else "")
     if text_only := model_type in WRAPPERS:
         text = config.section("text_config") if config.get("text_config") else config
-        inner = WRAPPERS[model_type] if "_vl" in model_type else text.get("model_type", WRAPPERS[model_type])
-        outer = {
-            key: config.get(key)
-            for key in ("tie_word_embeddings", "quantization_config", "quantization", "eos_token_id", "vision_config")
-            if config.get(key)
-        }
+        inner = text.get("model_type", model_type)
+        if inner == model_type or "_vl" in model_type:
+            inner = WRAPPERS[model_type]
+        outer = {key: config.get(key) for key in _OUTER if config.get(key)}
         config = config.changed({**text.values, **outer, "model_type": inner}, replace=True)
         model_type, name, stated = str(config.get("model_type")), "", set(text.values)
 

@@ -15,7 +15,7 @@ _TRAINED = "original_max_position_embeddings"
 # The scalings that are stored as tensors, by the model types for which llama.cpp reads them.
 _TENSOR_KINDS = {"phi3": ("longrope",), **dict.fromkeys(("llama", "mistral", "mixtral"), ("llama3", "longrope"))}
 # llama.cpp reads no key for these, and computes with the values given here.
-_YARN_FIXED = {"beta_fast": 32, "beta_slow": 1, "truncate": True, "mscale": None}
+_YARN_FIXED = {"beta_fast": 32, "beta_slow": 1}
 
 
 def rope_settings(config: Config) -> tuple[str, Config]:
@@ -73,6 +73,8 @@ def rope_keys(config: Config, head_size: int, partial: bool = False) -> Keys:
     if kind == "yarn":
         for key, value in _YARN_FIXED.items():
             rope.require(key, value)
+        if not config.get("kv_lora_rank"):  # only latent attention has a key for it
+            rope.require("mscale", None)
         if rope.get("attention_factor"):  # the key multiplies llama.cpp's own
             own = 1 + 0.1 * math.log(max(rope.real("factor"), 1))
             keys["rope.scaling.attn_factor"] = rope.real("attention_factor") / own
@@ -103,6 +105,9 @@ def rope_differences(config: Config) -> list[Difference]:
     kind, rope = rope_settings(config)
     if kind == "dynamic":
         return [Difference("llama.cpp does not stretch rope past the trained context, as dynamic scaling does")]
+    if kind == "yarn" and not rope.get("truncate", True):
+        truncated = {"rope_parameters": {**rope.values, "truncate": True}}
+        return [Difference("llama.cpp rounds the ends of YaRN's ramp to whole pairs", truncated)]
     if kind != "longrope":
         return []
     always_long = {"rope_parameters": {**rope.values, "rope_type": kind, "short_factor": rope.get("long_factor")}}

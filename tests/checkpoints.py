@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 import torch
@@ -21,6 +21,10 @@ class Recipe(NamedTuple):
     config: dict
     vocabulary: Callable = vocabularies.byte_level
     layout: Callable | None = None
+    decode: Callable | None = None  # undoes a layout that rounds, to give the reference's weights
+    spreads: Mapping[str, tuple[float, float]] = {}  # mean and deviation, by the ending of a tensor's name
+    additions: Callable | None = None  # tensors that the publisher stores and transformers does not load
+    dtype: torch.dtype = torch.float32
 
 
 _SMALL = {
@@ -61,6 +65,79 @@ _VISION = {
     "image_size": 32,
 }
 
+_DELTA = _SMALL | {
+    "num_hidden_layers": 4,
+    "full_attention_interval": 2,
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 32,
+}
+_DELTA_EXPERTS = _EXPERTS | {"shared_expert_intermediate_size": 96}
+_DELTA_SPREADS = {"norm.weight": (0, 0.2), "linear_attn.norm.weight": (1, 0.2), "A_log": (-2, 1), "dt_bias": (0, 1)}
+_SECTIONS = {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
+_QWEN35 = _DELTA | {"rope_parameters": _SECTIONS, "mtp_num_hidden_layers": 1}
+_QWEN35_MOE = {key: value for key, value in _QWEN35.items() if key != "intermediate_size"} | _DELTA_EXPERTS
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "patch_size": 2}
+_QWEN_VISION |= {"out_hidden_size": 64, "num_position_embeddings": 4}
+
+_GEMMA4 = _SMALL | {
+    "num_hidden_layers": 3,
+    "layer_types": ["sliding_attention", "sliding_attention", "full_attention"],
+    "sliding_window": 19,
+    "head_dim": 32,
+    "global_head_dim": 64,
+    "final_logit_softcapping": 3.0,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 300.0},
+        "full_attention": {"rope_type": "proportional", "rope_theta": 5e4, "partial_rotary_factor": 0.25},
+    },
+}
+_GEMMA4_E = _GEMMA4 | {
+    "num_hidden_layers": 5,
+    "layer_types": [*_GEMMA4["layer_types"], "sliding_attention", "full_attention"],
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 32,
+    "vocab_size_per_layer_input": VOCAB + 3,
+}
+_V_FROM_K = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "use_bidirectional_attention": "vision"}
+_GEMMA4_MOE = _GEMMA4 | _V_FROM_K | {"hidden_size_per_layer_input": 0, "enable_moe_block": True}
+_GEMMA4_MOE |= {"num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 32}
+_GEMMA4_SPREADS = {"layer_scalar": (0.8, 0.1), "q_norm.weight": (0.25, 0.05)}  # its scores have no other scale
+_GEMMA4_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "head_dim": 8}
+_GEMMA4_VISION |= {"num_attention_heads": 2, "num_key_value_heads": 2, "patch_size": 2, "position_embedding_size": 4}
+_GEMMA4_AUDIO = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "output_proj_dims": 16}
+_GEMMA4_AUDIO |= {"subsampling_conv_channels": [8, 4]}
+_UNIFIED_VISION = {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 4, "output_proj_dims": 16}
+
+_GPT_OSS = _SMALL | {"head_dim": 32, "num_local_experts": 5, "num_experts_per_tok": 2, "sliding_window": 19}
+_GPT_OSS |= {"rope_parameters": {"rope_type": "yarn", "truncate": False, **_STRETCH}}
+_GPT_OSS_SPREADS = {"sinks": (1, 1), "gate_up_proj": (0, 0.4), "down_proj": (0, 0.02)}  # some values reach the clamp
+
+_LATENT = _SMALL | {
+    "num_hidden_layers": 3,
+    "num_key_value_heads": 4,
+    "q_lora_rank": 96,
+    "kv_lora_rank": 64,
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 64,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 32,
+    "n_routed_experts": 5,
+    "n_shared_experts": 2,
+    "num_experts_per_tok": 2,
+    "routed_scaling_factor": 1.5,
+}
+_V2_YARN = {"rope_type": "yarn", "mscale": 0.707, "mscale_all_dim": 0.707, **_STRETCH}
+_V2_LITE = _LATENT | {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "rope_parameters": _V2_YARN}
+_SIGMOID = _LATENT | {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "num_nextn_predict_layers": 1}
+_V3 = _SIGMOID | {"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2}
+_V3 |= {"rope_parameters": _V2_YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}
+_CHOICE_BIAS = {"e_score_correction_bias": (0, 0.1)}
+
 DECODERS = {
     "llama": Recipe("LlamaForCausalLM", _WIDE),
     "llama-spm": Recipe("LlamaForCausalLM", _SMALL | _TIED, spm),
@@ -82,6 +159,21 @@ DECODERS = {
     "qwen2-moe": Recipe("Qwen2MoeForCausalLM", _SMALL | _EXPERTS | {"shared_expert_intermediate_size": 160}),
     "qwen3": Recipe("Qwen3ForCausalLM", _SMALL | {"head_dim": 32}),
     "qwen3-moe": Recipe("Qwen3MoeForCausalLM", _SMALL | _EXPERTS | {"norm_topk_prob": True}),
+    "qwen3.5": Recipe(
+        "Qwen3_5ForConditionalGeneration",
+        {"text_config": _QWEN35 | _TIED, "vision_config": _QWEN_VISION, **_TIED},
+        spreads=_DELTA_SPREADS,
+        additions=layouts.qwen_mtp,
+    ),
+    "qwen3.5-moe": Recipe(
+        "Qwen3_5MoeForConditionalGeneration",
+        {"text_config": _QWEN35_MOE, "vision_config": _QWEN_VISION},
+        spreads=_DELTA_SPREADS,
+        additions=layouts.qwen_mtp,
+    ),
+    "qwen3-next": Recipe(
+        "Qwen3NextForCausalLM", _DELTA | _DELTA_EXPERTS, spreads=_DELTA_SPREADS, additions=layouts.qwen_mtp
+    ),
     "gemma2": Recipe(
         "Gemma2ForCausalLM", _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}, spm
     ),
@@ -91,6 +183,34 @@ DECODERS = {
         {"text_config": _GEMMA3, "vision_config": _VISION, "mm_tokens_per_image": 4},
         spm,
     ),
+    "gemma4-e": Recipe(
+        "Gemma4ForConditionalGeneration",
+        {"text_config": _GEMMA4_E, "vision_config": _GEMMA4_VISION, "audio_config": _GEMMA4_AUDIO},
+        spm,
+        spreads=_GEMMA4_SPREADS,
+    ),
+    "gemma4-moe": Recipe("Gemma4ForCausalLM", _GEMMA4_MOE, spm, spreads=_GEMMA4_SPREADS),
+    "gemma4-unified": Recipe(
+        "Gemma4UnifiedForConditionalGeneration",
+        {
+            "text_config": _GEMMA4 | _V_FROM_K | {"final_logit_softcapping": None},
+            "vision_config": _UNIFIED_VISION,
+            "audio_config": {"audio_embed_dim": 16},
+        },
+        spm,
+        spreads=_GEMMA4_SPREADS,
+    ),
+    "gpt-oss": Recipe(
+        "GptOssForCausalLM", _GPT_OSS, layout=layouts.mxfp4, decode=layouts.from_mxfp4, spreads=_GPT_OSS_SPREADS
+    ),
+    "gpt-oss-bf16": Recipe("GptOssForCausalLM", _GPT_OSS, spreads=_GPT_OSS_SPREADS, dtype=torch.bfloat16),
+    "deepseek-v2-lite": Recipe("DeepseekV2ForCausalLM", _V2_LITE),
+    "deepseek-v3": Recipe("DeepseekV3ForCausalLM", _V3, spreads=_CHOICE_BIAS, additions=layouts.deepseek_mtp),
+    "deepseek-v3-fp8": Recipe(
+        "DeepseekV3ForCausalLM", _V3, layout=layouts.block_fp8, decode=layouts.from_block_fp8, spreads=_CHOICE_BIAS
+    ),
+    "glm-4.7-flash": Recipe("Glm4MoeLiteForCausalLM", _SIGMOID, spreads=_CHOICE_BIAS, additions=layouts.deepseek_mtp),
+    "smollm3": Recipe("SmolLM3ForCausalLM", _SMALL | {"num_hidden_layers": 5, "rope_theta": 500.0}),
     "phi3": Recipe(
         "Phi3ForCausalLM",
         _SMALL
@@ -138,17 +258,26 @@ def build(name, folder):
     recipe = MODELS[name]
     kind = getattr(transformers, recipe.model)
     model = kind(kind.config_class(**copy.deepcopy(recipe.config)))
+    is_centred = kind.__name__.startswith(("Gemma2", "Gemma3"))  # their norms are stored less one
     with torch.no_grad():
         for key, value in model.named_parameters():
             if value.ndim > 1:
                 value.normal_(0, (value.shape[-1] if name != "gpt2" else 256) ** -0.5)
             else:
-                value.normal_(0 if key.endswith("bias") or "gemma" in name else 1, 0.2)
-    model.save_pretrained(own := folder.with_name("reference") if recipe.layout else folder)
+                value.normal_(0 if key.endswith("bias") or is_centred else 1, 0.2)
+        for ending, spread in recipe.spreads.items():
+            for key, value in model.state_dict().items():
+                if key.endswith(ending):
+                    value.normal_(*spread)
+    model.to(recipe.dtype).save_pretrained(own := folder.with_name("reference") if recipe.layout else folder)
     if recipe.layout:
         save(
             folder, *recipe.layout(json.loads((own / "config.json").read_text()), load_file(own / "model.safetensors"))
         )
+    if recipe.decode:
+        edit_weights(own, lambda weights: weights.update(recipe.decode(load_file(folder / "model.safetensors"))))
+    if recipe.additions:
+        edit_weights(folder, lambda weights: weights.update(recipe.additions(model.config.get_text_config(), weights)))
     recipe.vocabulary(folder)
     return folder
 
@@ -167,7 +296,7 @@ def edit_weights(folder, edit):
 
 
 def reference_model(folder):
-    """Set to compute as llama.cpp does: tanh GELU, and no sliding window but Gemma's."""
+    """Set to compute as llama.cpp does: tanh GELU, no window in Mistral and Phi-3, and YaRN's ramp on whole pairs."""
     if (recipe := MODELS[folder.name]).layout:
         folder = folder.with_name("reference")
     config = transformers.AutoConfig.from_pretrained(folder)
@@ -176,6 +305,8 @@ def reference_model(folder):
     )
     if config.model_type in ("mistral", "phi3"):
         config.sliding_window = None
+    if config.model_type == "gpt_oss":
+        config.rope_parameters["truncate"] = True
     kind = getattr(transformers, recipe.model)
     return kind.from_pretrained(folder, config=config, dtype=torch.float32, attn_implementation="eager")
 

@@ -1,11 +1,15 @@
 """Publishers' layouts that transformers has no class for, made by rearranging an equivalent class's weights.
 
-Each function takes that class's config and weights, and returns the publisher's.
+Each function takes that class's config and weights, and returns the publisher's. Those that end in `_mtp` return
+the tensors of a multi-token prediction head, which transformers does not save.
 """
 
 import re
 
 import torch
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+_FP8_BLOCK = 48  # few of the tiny shapes are multiples of it
 
 
 def renamed(weights, *rules):
@@ -94,3 +98,73 @@ def refined_web(config, weights):
         "eos_token_id": 2,
         "layer_norm_epsilon": 1e-5,
     }, weights
+
+
+def mxfp4(config, weights):
+    """Random codes, with exponents around the weights' own size."""
+    for name in [name for name in weights if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        floats = weights.pop(name)
+        count, columns, rows = floats.shape
+        exponent = 127 + round(float(torch.log2(floats.std() / 4)))
+        shape = (count, rows, columns // 32)
+        weights[name + "_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+        weights[name + "_scales"] = torch.randint(exponent - 1, exponent + 2, shape, dtype=torch.uint8)
+    return config | {"quantization_config": {"quant_method": "mxfp4"}}, weights
+
+
+def from_mxfp4(weights):
+    names = [name.removesuffix("_blocks") for name in weights if name.endswith("_blocks")]
+    return {
+        name: convert_moe_packed_tensors(weights[name + "_blocks"], weights[name + "_scales"], dtype=torch.float32)
+        for name in names
+    }
+
+
+def block_fp8(config, weights):
+    for name in [name for name in weights if "_proj" in name]:
+        scales = torch.rand([-(-size // _FP8_BLOCK) for size in weights[name].shape]) * 0.01 + 0.005
+        weights[name] = (weights[name] / _spread(scales, weights[name].shape)).to(torch.float8_e4m3fn)
+        weights[name + "_scale_inv"] = scales
+    return config | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [_FP8_BLOCK] * 2}}, weights
+
+
+def from_block_fp8(weights):
+    return {
+        name: value.float() * _spread(weights[name + "_scale_inv"], value.shape)
+        for name, value in weights.items()
+        if value.dtype == torch.float8_e4m3fn
+    }
+
+
+def _spread(scales, shape):
+    return torch.kron(scales, torch.ones(_FP8_BLOCK, _FP8_BLOCK))[: shape[0], : shape[1]]
+
+
+def _like_the_last_layer(config, weights, prefix):
+    last = f".layers.{config.num_hidden_layers - 1}."
+    return {prefix + name.split(last)[1]: _like(value) for name, value in weights.items() if last in name}
+
+
+def _like(value):
+    return torch.randn_like(value) * value.std() + value.mean()
+
+
+def qwen_mtp(config, weights):
+    width = config.hidden_size
+    head = _like_the_last_layer(config, weights, "mtp.layers.0.")
+    head["mtp.fc.weight"] = torch.randn(width, 2 * width) / width**0.5
+    for norm in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm"):
+        head[f"mtp.{norm}.weight"] = 0.2 * torch.randn(width)
+    return head
+
+
+def deepseek_mtp(config, weights):
+    width = config.hidden_size
+    layer = f"model.layers.{config.num_hidden_layers}."
+    head = _like_the_last_layer(config, weights, layer)
+    head[layer + "eh_proj.weight"] = torch.randn(width, 2 * width) / width**0.5
+    head[layer + "embed_tokens.weight"] = weights["model.embed_tokens.weight"].clone()
+    head[layer + "shared_head.head.weight"] = weights["lm_head.weight"].clone()
+    for norm in ("enorm", "hnorm", "shared_head.norm"):
+        head[f"{layer}{norm}.weight"] = _like(weights["model.norm.weight"])
+    return head

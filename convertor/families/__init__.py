@@ -1,9 +1,12 @@
 """One declaration for each model family."""
 
-from ggufsmith.convertor.families import bert, falcon, gemma, glm, gpt2, granite, internlm, llama, phi3, qwen, rwkv
+from ggufsmith.convertor.families import (
+    bert, deepseek, falcon, gemma, gemma4, glm, gpt2, gpt_oss, granite, internlm, llama, phi3, qwen, qwen3_5, rwkv,
+    smollm3,
+)  # fmt: skip
 
-FAMILIES = {
-    family.model_type: family
-    for module in (bert, falcon, gemma, glm, gpt2, granite, internlm, llama, phi3, qwen, rwkv)
-    for family in module.FAMILIES
-}
+_MODULES = (
+    bert, deepseek, falcon, gemma, gemma4, glm, gpt2, gpt_oss, granite, internlm, llama, phi3, qwen, qwen3_5, rwkv,
+    smollm3,
+)  # fmt: skip
+FAMILIES = {family.model_type: family for module in _MODULES for family in module.FAMILIES}

@@ -9,7 +9,7 @@ from ggufsmith.convertor.family import Family, Keys, Tensors
 from ggufsmith.convertor.weights.checkpoint import Checkpoint
 from ggufsmith.convertor.weights.reshape import scaled
 
-_NORMS = parts.norms(
+NORMS = parts.norms(
     attn_norm="input_layernorm",
     post_attention_norm="post_attention_layernorm",
     ffn_norm="pre_feedforward_layernorm",
@@ -20,11 +20,7 @@ _NORMS = parts.norms(
 def keys(config: Config, period: int) -> Keys:
     config.require("hidden_activation", *parts.TANH_GELUS)
     keys = parts.decoder_keys(config) | {"attention.sliding_window": config.size("sliding_window")}
-    count, stated = config.size("num_hidden_layers"), config.size("sliding_window_pattern", period)
-    if layers := config.get("layer_types"):
-        stated = layers.index("full_attention") + 1 if "full_attention" in layers else max(period, count + 1)
-        if [kind == "full_attention" for kind in layers] != [(i + 1) % stated == 0 for i in range(count)]:
-            config.refuse("llama.cpp needs full attention in every nth layer, and layer_types has another pattern")
+    stated = parts.full_attention_period(config, config.size("sliding_window_pattern", period), period)
     if stated != period:
         keys["attention.sliding_window_pattern"] = stated
     for cap in ("attn_logit_softcapping", "final_logit_softcapping"):
@@ -40,7 +36,7 @@ def tensors(config: Config, checkpoint: Checkpoint, qk_norm: bool, wide_query_de
         size = config.size("hidden_size") // count
     query, gain = "attn_q_norm." if qk_norm else "attn_q.", (size / config.real("query_pre_attn_scalar")) ** 0.5
     attention = parts.attention(output_bias=False, qk_norm=qk_norm)
-    for name, tensor in parts.decoder(_NORMS, attention, parts.mlp())(config, checkpoint):
+    for name, tensor in parts.decoder(NORMS, attention, parts.mlp())(config, checkpoint):
         if name == "output.weight" and not qk_norm:
             config.refuse("llama.cpp runs Gemma 2 only with its output tied to its embedding")
         yield name, scaled(tensor, gain if query in name else 1, plus=name.endswith("norm.weight"))

@@ -13,12 +13,15 @@ from ggufsmith.convertor.weights.reshape import (
 )
 
 
-def moe_keys(config: Config, renormalises: bool) -> Keys:
+def routing_keys(config: Config, renormalises: bool) -> Keys:
     config.require("decoder_sparse_step", 1)
     config.require("mlp_only_layers", [])
     config.require("norm_topk_prob", renormalises)
-    keys = parts.decoder_keys(config, square=not renormalises) | parts.expert_keys(config)
-    return keys | {"expert_feed_forward_length": config.size("moe_intermediate_size")}
+    return parts.expert_keys(config) | {"expert_feed_forward_length": config.size("moe_intermediate_size")}
+
+
+def shared_expert_keys(config: Config, renormalises: bool) -> Keys:
+    return routing_keys(config, renormalises) | {"expert_shared_feed_forward_length": config.size(_SHARED_SIZE)}
 
 
 def shared_gate(config: Config, checkpoint: Checkpoint, layer: str) -> Tensors:
@@ -41,7 +44,8 @@ _SHARED_SIZE = "shared_expert_intermediate_size"
 _SHARED = parts.mlp(module="mlp.shared_expert", suffix="_shexp", size=_SHARED_SIZE)
 _EXPERTS = parts.experts("moe_intermediate_size")
 _BIASED, _NORMED = parts.attention(output_bias=False), parts.attention(output_bias=False, qk_norm=True)
-_WITH_SHARED = parts.decoder(parts.PRE_NORMS, _BIASED, _EXPERTS, _SHARED, shared_gate)
+WITH_SHARED_EXPERT = (_EXPERTS, _SHARED, shared_gate)
+STILL_PAIRS = Difference("llama.cpp does not turn the slowest few pairs of its interleaved rope")
 _COMMON = {**parts.LLAMA_DEFAULTS, "vocab_size": 151936, "max_position_embeddings": 32768, "use_sliding_window": False}
 _MOE = {**_COMMON, "hidden_size": 2048, "num_hidden_layers": 24, "norm_topk_prob": False}
 
@@ -61,8 +65,8 @@ QWEN2_MOE = replace(
     model_type="qwen2_moe",
     architecture="qwen2moe",
     classes=("Qwen2MoeForCausalLM", "Qwen2MoeModel"),
-    keys=lambda config: moe_keys(config, False) | {"expert_shared_feed_forward_length": config.size(_SHARED_SIZE)},
-    tensors=_WITH_SHARED,
+    keys=lambda config: QWEN2.keys(config) | shared_expert_keys(config, renormalises=False),
+    tensors=parts.decoder(parts.PRE_NORMS, _BIASED, *WITH_SHARED_EXPERT),
     needs_output=True,
     defaults={
         **_MOE, "intermediate_size": 5632, "num_attention_heads": 16, "num_key_value_heads": 16,
@@ -85,7 +89,7 @@ QWEN3_MOE = replace(
     model_type="qwen3_moe",
     architecture="qwen3moe",
     classes=("Qwen3MoeForCausalLM", "Qwen3MoeModel"),
-    keys=partial(moe_keys, renormalises=True),
+    keys=lambda config: QWEN3.keys(config) | routing_keys(config, renormalises=True),
     tensors=parts.decoder(parts.PRE_NORMS, _NORMED, _EXPERTS),
     defaults={
         **_MOE, "intermediate_size": 6144, "num_key_value_heads": 4,
@@ -112,7 +116,7 @@ QWEN3_VL = replace(
     classes=(),
     keys=qwen3_vl_keys,
     defaults={**parts.LLAMA_DEFAULTS, **_QWEN3_VL, "rope_theta": 5e5},
-    differences=lambda config: [Difference("llama.cpp does not turn the slowest few pairs of its interleaved rope")],
+    differences=lambda config: [STILL_PAIRS],
 )
 
 FAMILIES = (QWEN2, QWEN2_MOE, QWEN3, QWEN3_MOE, QWEN2_VL, QWEN3_VL)

@@ -40,16 +40,32 @@ class Checkpoint:
 
     def take(self, name: str, *shape: int) -> Tensor:
         """Without a shape, any will do."""
-        if (stored := self.left.pop(name, None)) is None:
-            raise InputError(f"{self.source}: the tensor {name} is missing")
+        stored = self._pop(name, shape)
         if stored.tensor is None:
             raise InputError(f"{stored.path}: the tensor {name} is {stored.dtype} {stored.shape}, not floats")
+        return stored.tensor
+
+    def take_packed(self, name: str, *shape: int) -> Tensor:
+        stored = self._pop(name, shape)
+        if stored.packed is None:
+            raise InputError(f"{stored.path}: the tensor {name} is {stored.dtype} {stored.shape}, not bytes")
+        return stored.packed
+
+    def _pop(self, name: str, shape: tuple[int, ...]) -> Stored:
+        if (stored := self.left.pop(name, None)) is None:
+            raise InputError(f"{self.source}: the tensor {name} is missing")
         if shape and stored.shape != shape:
             raise InputError(f"{stored.path}: the tensor {name} is {stored.shape}, and the config implies {shape}")
-        return stored.tensor
+        return stored
 
     def put(self, name: str, tensor: Tensor, path: Path) -> None:
         self.left[name] = Stored(path, tensor.type.name, tensor.shape, tensor)
+
+    def drop(self, prefixes: tuple[str, ...], reason: str) -> None:
+        """For a rule that depends on the config, as those given to `settle` do not."""
+        for name in [name for name in self.left if name.startswith(prefixes)]:
+            del self.left[name]
+            log.debug("dropped %s: %s", name, reason)
 
     def settle(self, dropped: Mapping[str, str]) -> None:
         """Every tensor that nobody took must match a pattern that says why it is dropped."""

@@ -31,7 +31,7 @@ _CARRIERS = {
     "F8_E5M2": Type.I8,
 }
 _TORCH_NAMES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "float64": "F64"}
-_TORCH_NAMES |= {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
+_TORCH_NAMES |= {"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2", "uint8": "U8"}
 
 
 @dataclass(frozen=True)
@@ -40,6 +40,7 @@ class Stored:
     dtype: str
     shape: tuple[int, ...]
     tensor: Tensor | None  # None if its elements are not floats
+    packed: Tensor | None = None  # its elements, if they are bytes
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -123,6 +124,8 @@ def _read_pickle(path: Path) -> dict[str, Stored]:
 def _stored(
     path: Path, dtype: str, shape: tuple[int, ...], open_as: Callable[[tuple[int, ...], Type], Tensor]
 ) -> Stored:
+    if dtype == "U8" and shape and 0 not in shape:
+        return Stored(path, dtype, shape, None, open_as(shape, Type.I8))
     if dtype not in _CARRIERS or 0 in shape:
         return Stored(path, dtype, shape, None)
     raw = open_as(shape or (1,), _CARRIERS[dtype])

@@ -3,12 +3,19 @@
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate
+from threading import RLock
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ggufsmith.core.model import Bytes, Floats, Tensor, Type, row_bytes
+from ggufsmith.core.model import Bytes, Floats, Ints, Tensor, Type, row_bytes
+
+# Each slice of a transposed matrix needs all of its source. Slices are read in order, so the last few sources are kept.
+_read_whole = lru_cache(maxsize=3)(Tensor.read_all)
+_READING_WHOLE = RLock()
 
 
 def values(tensor: Tensor, rows: slice | None = None) -> Floats:
@@ -40,11 +47,32 @@ def reshaped(tensor: Tensor, *shape: int) -> Tensor:
 
 def transposed(tensor: Tensor) -> Tensor:
     def read(part: slice) -> Bytes:
-        words = tensor.read_all().view(f"u{row_bytes(tensor.type, 1)}")
+        with _READING_WHOLE:
+            words = _words(_read_whole(tensor), tensor.type)
         # Two copies: the first is compact enough that transposing it stays in cache.
         return np.ascontiguousarray(words[:, part].copy().T).view(np.uint8)
 
     return Tensor((tensor.columns, tensor.rows), tensor.type, read)
+
+
+def _words(data: Bytes, type: Type) -> NDArray[Any]:
+    return data.view(f"u{row_bytes(type, 1)}")
+
+
+def pick_columns(tensor: Tensor, columns: Ints) -> Tensor:
+    def read(rows: slice) -> Bytes:
+        return _words(tensor.read(rows), tensor.type).take(columns, axis=1).view(np.uint8)
+
+    return Tensor((*tensor.shape[:-1], len(columns)), tensor.type, read)
+
+
+def alternate_rows(tensor: Tensor, first: int) -> Tensor:
+    """The even rows of each matrix if `first` is 0, and the odd ones if it is 1."""
+
+    def read(rows: slice) -> Bytes:
+        return np.ascontiguousarray(tensor.read(slice(2 * rows.start, 2 * rows.stop))[first::2])
+
+    return Tensor((*tensor.shape[:-2], tensor.shape[-2] // 2, tensor.columns), tensor.type, read)
 
 
 def concatenate(parts: Sequence[Tensor]) -> Tensor:
@@ -80,11 +108,17 @@ def pair_rope_halves(tensor: Tensor, head_size: int) -> Tensor:
     return Tensor(tensor.shape, tensor.type, read)
 
 
+def ungroup(tensor: Tensor, *sizes: int) -> list[list[Tensor]]:
+    """From rows that repeat a group of parts of these sizes, the pieces of each part."""
+    groups = range(0, tensor.rows, sum(sizes))
+    starts = accumulate(sizes[:-1], initial=0)
+    return [[tensor.select_rows(g + start, size) for g in groups] for start, size in zip(starts, sizes, strict=True)]
+
+
 def ungroup_qkv(tensor: Tensor, kv_heads: int, head_size: int) -> list[Tensor]:
     """Q, K and V, from rows that hold each KV head's queries, key and value together."""
-    group = tensor.rows // kv_heads
-    places = ((0, group - 2 * head_size), (group - 2 * head_size, head_size), (group - head_size, head_size))
-    return [concatenate([tensor.select_rows(g * group + at, n) for g in range(kv_heads)]) for at, n in places]
+    queries = tensor.rows // kv_heads - 2 * head_size
+    return [concatenate(pieces) for pieces in ungroup(tensor, queries, head_size, head_size)]
 
 
 def same_bytes(first: Tensor, second: Tensor) -> bool:

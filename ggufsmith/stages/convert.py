@@ -35,9 +35,14 @@ def convert(
 
 
 def lossless(model: Model) -> tuple[Preset, Plan]:
-    """The types that change no value, and the preset named after the commonest."""
+    """The types that change no value, and the preset named after the commonest float type.
+
+    A model that is published in MXFP4 has no other block type, and keeps that one.
+    """
+    blocks = {tensor.type for tensor in model.tensors.values()} & FORMATS.keys()
+    decoded = set() if blocks == {Type.MXFP4} else blocks
     plan, sizes = {}, Counter[Type]()
     for name, tensor in model.tensors.items():
-        plan[name] = Type.F32 if tensor.type in FORMATS else tensor.type
+        plan[name] = Type.F32 if tensor.type in decoded else tensor.type
         sizes[plan[name]] += tensor.size
     return PRESETS[max(FLOAT_TYPES, key=sizes.__getitem__).name], plan
