@@ -70,4 +70,4 @@ def logits(weights, ids):
         shift = pad(h, (0, 0, 1, -1)) - h
         inner = relu((h + shift * p["time_maa_k"]) @ p["key"].T) ** 2
         x = x + torch.sigmoid((h + shift * p["time_maa_r"]) @ p["receptance"].T) * (inner @ p["value"].T)
-    return (norm(x, "ln_out") @ weights["head.weight"].T).numpy()
+    return norm(x, "ln_out") @ weights["head.weight"].T

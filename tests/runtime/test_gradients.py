@@ -38,7 +38,7 @@ def autograd(folder, tokens):
     """Each parameter and its gradient."""
     if folder.name == "rwkv6":
         parameters = {name: w.requires_grad_() for name, w in load_file(folder / "model.safetensors").items()}
-        logits = torch.cat([rwkv6.forward(parameters, ids) for ids in torch.tensor(IDS)])
+        logits = torch.cat([rwkv6.logits(parameters, ids) for ids in torch.tensor(IDS)])
     else:
         parameters = dict((model := reference_model(folder)).named_parameters())
         logits = model(input_ids=torch.tensor(IDS), use_cache=False).logits.flatten(0, 1)
@@ -48,7 +48,7 @@ def autograd(folder, tokens):
 
 @pytest.mark.parametrize("name", [name for name in DECODERS if name != "glm-4-9b"])  # which is slow, being wide
 def test_gradients_match_autograd(checkpoint, converted, tmp_path, monkeypatch, name):
-    """Wherever the file holds a matrix as the source does. Products are in F32, so that no near tie routes otherwise."""
+    """Wherever the file holds a matrix as the source does. Products are in F32, lest a near tie route otherwise."""
     scheme_for = matrix.scheme_for
     monkeypatch.setattr(matrix, "scheme_for", lambda type, columns, exact: scheme_for(type, columns, True))
     model = read_gguf(converted(name))
