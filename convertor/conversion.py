@@ -71,7 +71,7 @@ def convert_checkpoint(source: str, weights: bool = True, adapter_base: str | No
         found = recognise(folders.holding("config.json"))
         family, purpose = found.family, read_purpose(folders, location.name, found.family, found.config)
         found = replace(found, config=found.config.changed({"is_reranker": purpose.pooling == PoolingType.RANK}))
-        _architecture_keys(found, purpose, found.config)
+        _architecture_keys(found, purpose, found.config)  # these two only for what they refuse
         _differences(found, purpose, found.config)
 
     if not base.has_weights:
@@ -100,8 +100,8 @@ def convert_checkpoint(source: str, weights: bool = True, adapter_base: str | No
 
     differences = _differences(found, purpose, read.config) + tokenizer.differences
     if found.text_only:
-        parts = "vision and audio" if found.config.get("audio_config") else "vision"
-        differences.append(Difference(f"text only: the {parts} parts of this model are left out"))
+        senses = "vision and audio" if found.config.get("audio_config") else "vision"
+        differences.append(Difference(f"text only: the {senses} parts of this model are left out"))
     if weights:
         settle_fields(read.config, found.stated)
         for difference in differences:

@@ -21,9 +21,10 @@ DROPPED = {
     r"|mamba_ssm_dtype": "it changes how a result is computed, not the result",
     r".*_token_(id|index)|(max|min)_length|do_sample|temperature|top_[kp]|num_(beams|beam_groups|return_sequences)"
     r"|typical_p|(repetition|length)_penalty": "it is for generation",
+    r"attn_logit_softcapping": "only Gemma 2 applies it",
     r"sliding_window|max_window_layers|layer_types": "the family says what becomes of its window",
     r"num_(hidden_layers|attention_heads|kv_heads|ln_in_parallel_attn)|ff_factor|n_ctx|context_length|head_dim|tie_word_embeddings"
-    r"|(attention|mlp|lm_head)_bias|vocab_size_per_layer_input|mtp_use_dedicated_embeddings|num_(routed|shared)_experts"
+    r"|(attention|mlp|lm_head)_bias|vocab_size_per_layer_input|mtp_use_dedicated_embeddings"
     r"|qk_head_dim": "the tensors say it",
 }
 

@@ -37,7 +37,7 @@ def keys(config: Config) -> Keys:
 def _yarn_keys(config: Config) -> Keys:
     """Under any scaling, llama.cpp scales the whole of a score, never its turning part alone."""
     kind, rope = rope_settings(config)
-    rope.require("rope_type", "yarn", "default")
+    rope.require("rope_type", "default", "yarn")
     if kind != "yarn":
         return {}
     if not rope.get("mscale") or rope.get("mscale") != rope.get("mscale_all_dim") or rope.get("attention_factor"):

@@ -54,9 +54,11 @@ def rope_corrections(config: Config) -> dict[str, Any]:
 
 def section_keys(config: Config, head_size: int, default: list[int]) -> Keys:
     """How many pairs follow time, height and width, in a rope that images share."""
-    sections = rope_settings(config)[1].get("mrope_section", default)
-    if len(sections) != 3 or min(sections) < 0 or sum(sections) != head_size // 2:
-        config.refuse(f"mrope_section is {sections}, which does not share out a head's {head_size // 2} pairs")
+    rope = rope_settings(config)[1]
+    sections = rope.get("mrope_section", default)
+    pairs = _dimensions(rope, head_size) // 2
+    if len(sections) != 3 or min(sections) < 0 or sum(sections) != pairs:
+        config.refuse(f"mrope_section is {sections}, which does not share out a head's {pairs} pairs")
     return {"rope.dimension_sections": np.array([*sections, 0], np.int32)}
 
 

@@ -1,9 +1,23 @@
 """One declaration for each model family."""
 
 from ggufsmith.convertor.families import (
-    bert, deepseek, falcon, gemma, gemma4, glm, gpt2, gpt_oss, granite, internlm, llama, phi3, qwen, qwen3_5, rwkv,
+    bert,
+    deepseek,
+    falcon,
+    gemma,
+    gemma4,
+    glm,
+    gpt2,
+    gpt_oss,
+    granite,
+    internlm,
+    llama,
+    phi3,
+    qwen,
+    qwen3_5,
+    rwkv,
     smollm3,
-)  # fmt: skip
+)
 
 _MODULES = (
     bert, deepseek, falcon, gemma, gemma4, glm, gpt2, gpt_oss, granite, internlm, llama, phi3, qwen, qwen3_5, rwkv,

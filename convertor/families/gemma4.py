@@ -22,8 +22,11 @@ def standard_fields(config: Config) -> dict[str, Any]:
     """The model's own fields become those of a layer with a window."""
     config.require("rope_scaling", None)
     ropes = config.section("rope_parameters")
+    ropes.section("sliding_attention").require("rope_type", "default")
+    ropes.section("full_attention").require("rope_type", "proportional", "default")
     return layers.standard_fields(config) | {
         "hidden_act": None,
+        "num_local_experts": config.get("num_experts"),
         "num_experts_per_tok": config.get("top_k_experts"),
         "moe_intermediate_size": config.get("moe_intermediate_size", config.get("expert_intermediate_size")),
         "use_bidirectional_attention": config.get("use_bidirectional_attention") == "all",  # or else only images
@@ -39,8 +42,6 @@ def standard_fields(config: Config) -> dict[str, Any]:
 def keys(config: Config) -> Keys:
     config.require("hidden_activation", *parts.TANH_GELUS)
     config.require("attention_bias", False)
-    config.section("rope_parameters").require("rope_type", "default")
-    config.section("full_rope").require("rope_type", "proportional", "default")
     keys = parts.decoder_keys(config)
     keys |= {f"{key}_swa": keys[key] for key in keys if key.startswith(("rope.", "attention.key", "attention.value"))}
     if config.get("enable_moe_block"):

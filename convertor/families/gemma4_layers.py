@@ -20,7 +20,13 @@ def standard_fields(config: Config) -> dict[str, Any]:
     if len(kinds) != count or count < 2:
         config.refuse(f"layer_types has {len(kinds)} entries for {count} layers, and llama.cpp needs at least two")
     kinds = [*kinds[:-1], _FULL]  # transformers gives the last layer no window, whatever the config has
-    return {"layer_types": kinds, "full_layer": _full_layer(config, kinds), "per_layer_config": None}
+    inner = config.size("intermediate_size")
+    return {
+        "layer_types": kinds,
+        "full_layer": _full_layer(config, kinds),
+        "per_layer_config": None,
+        "sharing_layer_size": 2 * inner if config.get("use_double_wide_mlp") else inner,
+    }
 
 
 def _full_layer(config: Config, kinds: list[str]) -> dict[str, int]:
@@ -32,7 +38,7 @@ def _full_layer(config: Config, kinds: list[str]) -> dict[str, int]:
             full["num_key_value_heads"] = config.size("num_global_key_value_heads", usual["num_key_value_heads"])
         return full
     listed = {int(index): fields for index, fields in config.section("per_layer_config").values.items()}
-    each = [usual | listed.get(index, {}) for index in range(len(kinds))]
+    each: list[dict[str, int]] = [usual | listed.get(index, {}) for index in range(len(kinds))]
     if each[-1].keys() != usual.keys() or each != [each[-1] if kind == _FULL else usual for kind in kinds]:
         config.refuse("llama.cpp follows per_layer_config only where it gives every full layer the same heads")
     return each[-1]
@@ -51,8 +57,7 @@ def layer_fields(config: Config, index: int) -> dict[str, Any]:
             fields["qkv_parts"] = "qk"
     if index >= _first_shared(config):
         fields["qkv_parts"] = "q"
-        if config.get("use_double_wide_mlp"):
-            fields["intermediate_size"] = 2 * config.size("intermediate_size")
+        fields["intermediate_size"] = config.size("sharing_layer_size")
     return fields
 
 

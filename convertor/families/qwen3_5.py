@@ -36,8 +36,7 @@ def hybrid_keys(config: Config) -> Keys:
 
 
 def dense_keys(config: Config) -> Keys:
-    keys = hybrid_keys(config)
-    keys |= section_keys(config, int(keys["rope.dimension_count"]), _SECTIONS)
+    keys = hybrid_keys(config) | section_keys(config, parts.heads(config)[2], _SECTIONS)
     if config.get("has_mtp"):
         keys |= {"block_count": parts.layer_count(config) + 1, "nextn_predict_layers": 1}
     return keys

@@ -22,15 +22,16 @@ def apply_scales(checkpoint: Checkpoint, config: Config) -> None:
 
 
 def _scaled(tensor: Tensor, scales: Tensor, block: list[int] | None, label: str) -> Tensor:
-    table, height = values(scales), tensor.rows // tensor.matrices
-    if table.size in (tensor.matrices, tensor.rows) and not block:
-        table = table.reshape(-1, 1)
-    bands = len(table) // tensor.matrices  # of rows, in each matrix
-    rows, columns = block or (-(-height // max(bands, 1)), -(-tensor.columns // table.shape[1]))
-    if table.shape != (tensor.matrices * -(-height // rows), -(-tensor.columns // columns)):
+    height = tensor.rows // tensor.matrices
+    is_column = scales.size in (tensor.matrices, tensor.rows) and not block
+    grid = (scales.size, 1) if is_column else (scales.rows, scales.columns)
+    bands = grid[0] // tensor.matrices  # of rows, in each matrix
+    rows, columns = block or (-(-height // max(bands, 1)), -(-tensor.columns // grid[1]))
+    if grid != (tensor.matrices * -(-height // rows), -(-tensor.columns // columns)):
         raise InputError(f"{label}: its scales are {scales.shape}, which does not tile {tensor.shape}")
 
     def read(part: slice) -> Floats:
+        table = values(scales).reshape(grid)
         matrix, row = np.divmod(np.arange(part.start, part.stop), height)
         spread: Floats = table[matrix * bands + row // rows].repeat(columns, axis=1)[:, : tensor.columns]
         return values(tensor, part) * spread

@@ -268,7 +268,7 @@ def test_attention_that_is_not_causal(programs, copy_of, field):
 
 @pytest.mark.parametrize("model_type", sorted(FAMILIES.keys() & transformers.CONFIG_MAPPING.keys()))
 def test_every_field_of_transformers_classes_is_read_or_dropped_by_a_rule(tmp_path, caplog, model_type):
-    settings = {"norm_topk_prob": True} if model_type == "qwen3_moe" else {}
+    settings = {"qwen3_moe": {"norm_topk_prob": True}, "deepseek_v2": {"num_experts_per_tok": 6}}.get(model_type, {})
     transformers.AutoConfig.for_model(model_type, **settings).save_pretrained(tmp_path)
     found = recognise(tmp_path)
     common_keys(found.family, found.config)
