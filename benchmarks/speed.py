@@ -15,9 +15,9 @@ from timeit import timeit
 
 from peers import GGUFSMITH, Run, divergence, peer, run, save_logits
 
-from ggufsmith.commands.run import load
 from ggufsmith.convertor.location import locate
 from ggufsmith.defaults import EFFORTS, RELEASE_PRESETS
+from ggufsmith.pipeline.loading import load
 from ggufsmith.runtime.generation.generator import Prompt
 from ggufsmith.runtime.generation.sampling import Sampling
 from ggufsmith.source import CALIBRATION_TEXT, EVALUATION_TEXT
@@ -205,7 +205,7 @@ def job_efforts(preset):
 def served_overhead(file, tokens=32, pairs=30):
     """A streamed request against `run`'s generator. Short turns, since the machine's speed drifts."""
     body = {"prompt": "The", "max_tokens": tokens, "ignore_eos": True, "temperature": 0, "stream": True}
-    generator, ratios = load(file, None, None, threads), []
+    generator, ratios = load(file, None, None, "cpu", threads), []
     prompt = Prompt(generator.text_ids("The"), Sampling(0), tokens, [], True)
     serve = list(map(str, ours("serve", file, "--port", 0)[0]))
     with subprocess.Popen(serve, stderr=subprocess.PIPE, text=True) as server:

@@ -8,7 +8,7 @@ from typing import Any
 
 from gguf import PoolingType
 
-from ggufsmith.convertor import ranking
+from ggufsmith.convertor import prediction, ranking
 from ggufsmith.convertor.card import general_keys
 from ggufsmith.convertor.config import Config
 from ggufsmith.convertor.family import Difference, Keys
@@ -56,9 +56,12 @@ class _Weights:
     has_fp8: bool = False
 
 
-def convert_checkpoint(source: str, weights: bool = True, adapter_base: str | None = None) -> Conversion:
+def convert_checkpoint(
+    source: str, weights: bool = True, adapter_base: str | None = None, mtp: bool | None = None
+) -> Conversion:
     """`source` is a folder or a hub id. Without `weights`, none are read or downloaded.
 
+    `mtp` keeps a multi-token prediction head or leaves it out. By default, it is kept if llama.cpp can load it.
     What the small files rule out is refused before any weights are downloaded.
     """
     location = base = locate(source)
@@ -79,11 +82,11 @@ def convert_checkpoint(source: str, weights: bool = True, adapter_base: str | No
             refuse_quantized(found.config, remote_dtypes(base))
         if weights:
             read_tokenizer(source, folders, family, purpose, found.config)
-    read = _Weights(found.config)
+    read = _Weights(prediction.settled(family, found.config, None, mtp))
     if weights:
         for place in dict.fromkeys((location, base)):
             fetch_weights(place)
-        read = _read_weights(source, base.folder, found, purpose, adapter)
+        read = _read_weights(source, base.folder, found, purpose, adapter, mtp)
     tokenizer, tensors = read_tokenizer(source, folders, family, purpose, read.config), read.tensors
     answers = None
     if purpose.pooling == PoolingType.RANK and not (family.is_encoder or purpose.has_classifier):
@@ -118,7 +121,7 @@ def convert_checkpoint(source: str, weights: bool = True, adapter_base: str | No
 
 def _architecture_keys(found: Recognised, purpose: Purpose, config: Config) -> Keys:
     family = found.family
-    keys = family.keys(config) | common_keys(family, config)
+    keys = family.keys(config) | common_keys(family, config) | prediction.keys(family, config)
     if not purpose.generates:
         keys["pooling_type"] = int(purpose.pooling)
     if purpose.pooling == PoolingType.RANK and not family.is_encoder:
@@ -127,10 +130,13 @@ def _architecture_keys(found: Recognised, purpose: Purpose, config: Config) -> K
 
 
 def _differences(found: Recognised, purpose: Purpose, config: Config) -> list[Difference]:
-    return found.family.differences(config) + rope_differences(config) + purpose.differences
+    own = found.family.differences(config) + prediction.differences(found.family, config)
+    return own + rope_differences(config) + purpose.differences
 
 
-def _read_weights(source: str, folder: Path, found: Recognised, purpose: Purpose, adapter: Config | None) -> _Weights:
+def _read_weights(
+    source: str, folder: Path, found: Recognised, purpose: Purpose, adapter: Config | None, mtp: bool | None
+) -> _Weights:
     family, config = found.family, found.config
     files = [folder / name for name in weight_files(folder)]
     checkpoint = Checkpoint(files, source, (*family.prefixes, *WRAPPER_PREFIXES * found.text_only))
@@ -141,7 +147,7 @@ def _read_weights(source: str, folder: Path, found: Recognised, purpose: Purpose
     if adapter:
         files.append(peft.merge_adapter(checkpoint, adapter, family.embedding, bool(config.get("tie_word_embeddings"))))
     config = config.changed({"vocab_size": checkpoint.rows_of(family.embedding) or config.get("vocab_size")})
-    config = config.changed({"has_mtp": family.stores_mtp(config, checkpoint)})
+    config = prediction.settled(family, config, checkpoint, mtp)
     if purpose.has_classifier or purpose.pooling not in (PoolingType.NONE, PoolingType.RANK):
         config = config.changed({"tie_word_embeddings": True})  # it gives no logits, so it need not store a head
     tensors = dict(family.tensors(config, checkpoint))

@@ -32,8 +32,8 @@ class Family:
     embedding: str = "embed_tokens.weight"
     standard_fields: Callable[[Config], Mapping[str, Any]] = lambda config: {}  # its own, under Llama's names
     layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")
-    # Whether it stores a multi-token prediction head, whatever its config claims.
-    stores_mtp: Callable[[Config, Checkpoint], bool] = lambda config, checkpoint: False
+    mtp_prefix: Callable[[Config], str] | None = None  # of the tensors of a multi-token prediction head
+    mtp_loads: bool = True  # whether the oldest llama.cpp that is tested loads a file with that head
     dropped: Mapping[str, str] = field(default_factory=dict)  # tensor name pattern: reason
     differences: Callable[[Config], list[Difference]] = lambda config: []
     dialect: Dialect = field(default_factory=Dialect)

@@ -29,7 +29,7 @@ class _Scratch:
         return tensor.read(rows)
 
 
-def convert_in_memory(given: Any, adapter_base: str | None) -> Conversion:
+def convert_in_memory(given: Any, adapter_base: str | None, mtp: bool | None) -> Conversion:
     """`given` is a model, or a model and its tokenizer. Neither is changed."""
     model, tokenizer = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
     if not (hasattr(model, "save_pretrained") and hasattr(model, "config")):
@@ -55,7 +55,7 @@ def convert_in_memory(given: Any, adapter_base: str | None) -> Conversion:
     else:
         (_merged(model) if is_adapted else model).save_pretrained(folder)
 
-    conversion = convert_checkpoint(str(folder), True, adapter_base)
+    conversion = convert_checkpoint(str(folder), True, adapter_base, mtp)
     tensors = {name: replace(t, read=partial(scratch.read, t)) for name, t in conversion.model.tensors.items()}
     return replace(conversion, model=replace(conversion.model, tensors=tensors, source=folder.name))
 

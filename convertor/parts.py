@@ -28,7 +28,6 @@ LLAMA_DEFAULTS = {
 LLAMA_IDS = {"bos_token_id": 1, "eos_token_id": 2}
 _MAX_LAYERS = 4096
 TANH_GELUS = ("gelu_new", "gelu_pytorch_tanh", "gelu_fast")
-NO_MTP = "the multi-token prediction head is left out: llama.cpp build 9222 cannot load this architecture with one"
 
 
 def heads(config: Config) -> tuple[int, int, int]:
@@ -102,10 +101,6 @@ def ignored_window(config: Config) -> list[Difference]:
     layers = ["full_attention"] * config.size("num_hidden_layers")
     settings = {"sliding_window": None} | ({"layer_types": layers} if "use_sliding_window" in config.values else {})
     return [Difference(f"llama.cpp ignores the sliding window of {window} tokens", settings)]
-
-
-def dropped_mtp(config: Config) -> list[Difference]:
-    return [Difference(NO_MTP)] if config.get("has_mtp") else []
 
 
 def tanh_gelu(config: Config, key: str) -> list[Difference]:

@@ -13,6 +13,7 @@ from ggufsmith.core.errors import InputError, blame
 from ggufsmith.core.files import StrPath
 from ggufsmith.core.hub_files import find_hub_file, names_hub_file
 from ggufsmith.core.model import Ints, Model
+from ggufsmith.core.predictors import without_predictors
 from ggufsmith.core.shards import SHARD_ENDING, read_model
 from ggufsmith.defaults import CALIBRATION_TOKENS, CONTEXT
 from ggufsmith.quant.formats.table import FORMATS
@@ -67,20 +68,22 @@ def model_name(file: Path) -> str:
     return plain_name(re.sub(r"(?i)[-._](bf16|fp?16|fp?32)$", "", SHARD_ENDING.sub("", file.stem)))
 
 
-def open_source(source: AnyModel, adapter_base: StrPath | None = None, weights: bool = True) -> Source:
-    """Without `weights`, a checkpoint's are neither read nor downloaded."""
+def open_source(
+    source: AnyModel, adapter_base: StrPath | None = None, mtp: bool | None = None, weights: bool = True
+) -> Source:
+    """`mtp` keeps prediction heads or leaves them out. Without `weights`, a checkpoint's are not read or downloaded."""
     base = None if adapter_base is None else str(adapter_base)
     if not isinstance(source, str | os.PathLike):
         from ggufsmith.convertor.in_memory import convert_in_memory
 
-        conversion = convert_in_memory(source, base)
+        conversion = convert_in_memory(source, base, mtp)
     elif _is_gguf(source):
         model = open_gguf(source)
-        return Source(model, model_name(model.files[0]), None)
+        return Source(without_predictors(model) if mtp is False else model, model_name(model.files[0]), None)
     else:
         from ggufsmith.convertor.conversion import convert_checkpoint
 
-        conversion = convert_checkpoint(str(source), weights, base)
+        conversion = convert_checkpoint(str(source), weights, base, mtp)
     return Source(conversion.model, plain_name(conversion.location.name), conversion)
 
 

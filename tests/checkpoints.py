@@ -77,6 +77,7 @@ _DELTA = _SMALL | {
 }
 _DELTA_EXPERTS = _EXPERTS | {"shared_expert_intermediate_size": 96}
 _DELTA_SPREADS = {"norm.weight": (0, 0.2), "linear_attn.norm.weight": (1, 0.2), "A_log": (-2, 1), "dt_bias": (0, 1)}
+_DELTA_SPREADS |= {"conv1d.weight": (0, 1.5), "down_proj": (0, 0.05)}  # else rounding would flip heads and routers
 _SECTIONS = {"rope_type": "default", "rope_theta": 500.0, "partial_rotary_factor": 0.5, "mrope_section": [3, 3, 2]}
 _QWEN35 = _DELTA | {"rope_parameters": _SECTIONS, "mtp_num_hidden_layers": 1}
 _QWEN35_MOE = {key: value for key, value in _QWEN35.items() if key != "intermediate_size"} | _DELTA_EXPERTS

@@ -6,7 +6,7 @@ from typing import Any
 
 from gguf import ExpertGatingFuncType
 
-from ggufsmith.convertor import latent_attention, parts
+from ggufsmith.convertor import latent_attention, parts, prediction
 from ggufsmith.convertor.config import Config
 from ggufsmith.convertor.family import Difference, Family, Keys, Tensors
 from ggufsmith.convertor.weights.checkpoint import Checkpoint
@@ -16,7 +16,7 @@ def standard_fields(config: Config) -> dict[str, Any]:
     return latent_attention.standard_fields(config) | {
         "num_local_experts": config.size("n_routed_experts"),
         "shared_size": config.size("n_shared_experts") * config.size("moe_intermediate_size"),
-        "has_mtp": bool(config.get("num_nextn_predict_layers", config.get("num_mtp_layers"))),
+        "claims_mtp": bool(config.get("num_nextn_predict_layers", config.get("num_mtp_layers"))),
     }
 
 
@@ -67,11 +67,7 @@ def v2_keys(config: Config) -> Keys:
 
 def v2_differences(config: Config) -> list[Difference]:
     by_two = Difference("llama.cpp ranks a group of experts by its best two, and the source by its best one")
-    return differences(config) + ([by_two] if groups(config)[0] > 1 else [])
-
-
-def differences(config: Config) -> list[Difference]:
-    return latent_attention.differences(config) + parts.dropped_mtp(config)
+    return latent_attention.differences(config) + ([by_two] if groups(config)[0] > 1 else [])
 
 
 def choice_bias(config: Config, checkpoint: Checkpoint, layer: str) -> Tensors:
@@ -82,18 +78,24 @@ def mtp_layer(config: Config) -> str:
     return f"layers.{parts.layer_count(config)}."
 
 
+def mtp_copies(config: Config, checkpoint: Checkpoint, layer: str) -> Tensors:
+    """A head may store an embedding and an output matrix of its own."""
+    for source, target in (("embed_tokens", "embed_tokens"), ("shared_head.head", "shared_head_head")):
+        if f"{layer}{source}.weight" in checkpoint:
+            shape = config.size("vocab_size"), config.size("hidden_size")
+            yield from parts.linear(checkpoint, layer + source, f"nextn.{target}", *shape)
+
+
 def tensors(config: Config, checkpoint: Checkpoint, router: tuple[parts.Part, ...] = ()) -> Tensors:
-    if config.get("has_mtp"):
-        checkpoint.drop((mtp_layer(config),), parts.NO_MTP)
     dense = config.count("first_k_dense_replace")
     shared = parts.mlp(module="mlp.shared_experts", suffix="_shexp", size="shared_size")
-    decoder = parts.decoder(
-        parts.PRE_NORMS,
-        latent_attention.tensors,
-        parts.when("is_sparse", *router, parts.experts("moe_intermediate_size"), shared, otherwise=parts.mlp()),
-        fields=lambda config, index: {"is_sparse": index >= dense},
+    feed_forward = parts.when(
+        "is_sparse", *router, parts.experts("moe_intermediate_size"), shared, otherwise=parts.mlp()
     )
-    return decoder(config, checkpoint)
+    layer = (parts.PRE_NORMS, latent_attention.tensors, feed_forward)
+    yield from parts.decoder(*layer, fields=lambda config, index: {"is_sparse": index >= dense})(config, checkpoint)
+    head = (*layer, prediction.joint("eh_proj", "enorm", "hnorm", "shared_head.norm"), mtp_copies)
+    yield from prediction.head(config.changed({"is_sparse": True}), checkpoint, mtp_layer(config), head)
 
 
 DEEPSEEK_V2 = Family(
@@ -109,7 +111,8 @@ DEEPSEEK_V2 = Family(
     },
     standard_fields=standard_fields,
     layer_types=("full_attention",),
-    stores_mtp=lambda config, checkpoint: mtp_layer(config) + "eh_proj.weight" in checkpoint,
+    mtp_prefix=mtp_layer,
+    mtp_loads=False,
     differences=v2_differences,
     sees_ahead=False,
 )  # fmt: skip
@@ -128,7 +131,7 @@ DEEPSEEK_V3 = replace(
         "num_experts_per_tok": 8, "n_group": 8, "topk_group": 4, "norm_topk_prob": True, "routed_scaling_factor": 2.5,
         "bos_token_id": 0, "eos_token_id": 1,
     },
-    differences=differences,
+    differences=latent_attention.differences,
 )  # fmt: skip
 
 GLM4_MOE_LITE = replace(

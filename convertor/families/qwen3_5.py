@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ggufsmith.convertor import delta_net, parts
+from ggufsmith.convertor import delta_net, parts, prediction
 from ggufsmith.convertor.config import Config
 from ggufsmith.convertor.families.qwen import STILL_PAIRS, WITH_SHARED_EXPERT, shared_expert_keys
 from ggufsmith.convertor.family import Difference, Family, Keys, Tensors
@@ -14,17 +14,13 @@ from ggufsmith.convertor.weights.reshape import scaled
 
 _SECTIONS = [11, 11, 10]
 _ATTENTION = parts.attention(qk_norm=True, gated=True)
-_MTP_NORMS = {
-    "nextn.enorm": "pre_fc_norm_embedding",
-    "nextn.hnorm": "pre_fc_norm_hidden",
-    "nextn.shared_head_norm": "norm",
-}
+_MTP_JOINT = prediction.joint("fc", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
 
 
 def standard_fields(config: Config) -> dict[str, Any]:
     return {
         "full_attention_interval": parts.full_attention_period(config, config.size("full_attention_interval", 4), 4),
-        "has_mtp": bool(config.get("mtp_num_hidden_layers")),
+        "claims_mtp": bool(config.get("mtp_num_hidden_layers")),
     }
 
 
@@ -36,10 +32,7 @@ def hybrid_keys(config: Config) -> Keys:
 
 
 def dense_keys(config: Config) -> Keys:
-    keys = hybrid_keys(config) | section_keys(config, parts.heads(config)[2], _SECTIONS)
-    if config.get("has_mtp"):
-        keys |= {"block_count": parts.layer_count(config) + 1, "nextn_predict_layers": 1}
-    return keys
+    return hybrid_keys(config) | section_keys(config, parts.heads(config)[2], _SECTIONS)
 
 
 def moe_keys(config: Config) -> Keys:
@@ -55,24 +48,14 @@ def still_pairs(config: Config) -> list[Difference]:
     return [] if sections == in_turn else [STILL_PAIRS]
 
 
-def mtp_joint(config: Config, checkpoint: Checkpoint, head: str) -> Tensors:
-    """What a multi-token prediction head has besides an ordinary layer."""
-    width = config.size("hidden_size")
-    yield from parts.linear(checkpoint, head + "fc", "nextn.eh_proj", width, 2 * width)
-    yield from parts.norms(**_MTP_NORMS)(config, checkpoint, head)
-
-
-def tensors(
-    config: Config, checkpoint: Checkpoint, delta: parts.Part, feed_forward: tuple[parts.Part, ...], keeps_mtp: bool
-) -> Tensors:
+def tensors(config: Config, checkpoint: Checkpoint, delta: parts.Part, feed_forward: tuple[parts.Part, ...]) -> Tensors:
     """Every norm but the delta net's is stored less one."""
     period = config.size("full_attention_interval")
     layer = (parts.RENAMED_PRE_NORMS, parts.when("is_linear", delta, otherwise=_ATTENTION), *feed_forward)
     trunk = parts.decoder(*layer, fields=lambda config, index: {"is_linear": (index + 1) % period != 0})
     found = list(trunk(config, checkpoint))
-    if keeps_mtp and config.get("has_mtp"):
-        found += parts.block(config, checkpoint, "mtp.layers.0.", parts.layer_count(config), layer)
-        found += parts.block(config, checkpoint, "mtp.", parts.layer_count(config), [mtp_joint])
+    found += prediction.head(config, checkpoint, "mtp.layers.0.", layer)
+    found += prediction.head(config, checkpoint, "mtp.", [_MTP_JOINT])
     for name, tensor in found:
         yield name, scaled(tensor, plus=name.endswith("norm.weight") and ".ssm_" not in name)
 
@@ -88,14 +71,14 @@ QWEN3_5 = Family(
     architecture="qwen35",
     classes=("Qwen3_5ForCausalLM", "Qwen3_5TextModel"),
     keys=dense_keys,
-    tensors=partial(tensors, delta=delta_net.tiled, feed_forward=(parts.mlp(),), keeps_mtp=True),
+    tensors=partial(tensors, delta=delta_net.tiled, feed_forward=(parts.mlp(),)),
     defaults={
         **_COMMON, "hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32, "num_key_value_heads": 4,
     },
     prefixes=("model.", "language_model."),  # transformers saves the text model alone under its wrapper's names
     standard_fields=standard_fields,
     layer_types=("full_attention", "linear_attention"),
-    stores_mtp=lambda config, checkpoint: any(name.startswith("mtp.") for name in checkpoint.left),
+    mtp_prefix=lambda config: "mtp.",
     dropped={r"visual\..*": "not for text"},
     differences=still_pairs,
     sees_ahead=False,
@@ -107,7 +90,7 @@ QWEN3_5_MOE = replace(
     architecture="qwen35moe",
     classes=("Qwen3_5MoeForCausalLM", "Qwen3_5MoeTextModel"),
     keys=moe_keys,
-    tensors=partial(tensors, delta=delta_net.tiled, feed_forward=WITH_SHARED_EXPERT, keeps_mtp=True),
+    tensors=partial(tensors, delta=delta_net.tiled, feed_forward=WITH_SHARED_EXPERT),
     defaults={
         **_COMMON, "hidden_size": 2048, "num_hidden_layers": 40, "num_key_value_heads": 2, "num_experts": 256,
         "num_experts_per_tok": 8, "moe_intermediate_size": 512, "shared_expert_intermediate_size": 512,
@@ -120,13 +103,13 @@ QWEN3_NEXT = replace(
     architecture="qwen3next",
     classes=("Qwen3NextForCausalLM", "Qwen3NextModel"),
     keys=lambda config: hybrid_keys(config) | shared_expert_keys(config, renormalises=True),
-    tensors=partial(tensors, delta=delta_net.grouped, feed_forward=WITH_SHARED_EXPERT, keeps_mtp=False),
+    tensors=partial(tensors, delta=delta_net.grouped, feed_forward=WITH_SHARED_EXPERT),
     defaults={
         **QWEN3_5_MOE.defaults, "vocab_size": 151936, "intermediate_size": 5632, "num_hidden_layers": 48,
         "num_experts": 512, "num_experts_per_tok": 10,
     },
-    dropped={r"mtp\..*": parts.NO_MTP},
-    differences=parts.dropped_mtp,
+    mtp_loads=False,
+    differences=lambda config: [],
 )  # fmt: skip
 
 FAMILIES = (QWEN3_5, QWEN3_5_MOE, QWEN3_NEXT)

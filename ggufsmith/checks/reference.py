@@ -75,6 +75,8 @@ def _load(transformers: Any, conversion: "Conversion", dtype: object) -> Any:
     config = transformers.AutoConfig.from_pretrained(conversion.folders.holding("config.json"), trust_remote_code=False)
     for part in (config, config.get_text_config()):
         vars(part).pop("quantization_config", None)  # a stale label, or the conversion would have stopped
+    if any(tensor.type == Type.MXFP4 for tensor in conversion.model.tensors.values()):
+        config.quantization_config = {"quant_method": "mxfp4", "dequantize": True}
     for settings in (conversion.corrections, *(difference.settings for difference in conversion.differences)):
         config.get_text_config().update(dict(settings))
     kind = "ForCausalLM" if config is config.get_text_config() else "ForImageTextToText"
@@ -98,7 +100,7 @@ def _load(transformers: Any, conversion: "Conversion", dtype: object) -> Any:
     if ours and (still := [pair for pair, frequency in enumerate(ours.frequencies) if not frequency]):
         (rope,) = (module for name, module in model.named_modules() if name.endswith("model.rotary_emb"))
         rope.inv_freq[still] = 0
-    return model.eval()
+    return model.to(dtype).eval()
 
 
 @contextmanager

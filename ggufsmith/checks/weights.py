@@ -10,6 +10,7 @@ from ggufsmith.core.marks import BOUNDED, EFFORT_KEY
 from ggufsmith.core.model import Model, Tensor, Type
 from ggufsmith.core.threads import parallel_map
 from ggufsmith.quant.formats.codec import SUPPORTED, decode
+from ggufsmith.quant.planning.roles import is_native
 from ggufsmith.quant.rounding.fold import EMBEDDING, OUTPUT_NORM, WIDEST_FOLD, Columns
 from ggufsmith.quant.rounding.tolerance import UNBOUNDED, Correction, Limits, Sums, Tolerance, nominal_error, row_sums
 from ggufsmith.quant.tensors import floats_of
@@ -35,6 +36,9 @@ def check_weights(file: Model, source: Model) -> Check:
         name, index = task
         height = theirs[name].rows // theirs[name].matrices
         tensor, original = (tensors[name].select_rows(index * height, height) for tensors in (ours, theirs))
+        if tensor.type == original.type and name in source.tensors and is_native(source, name):
+            is_same = np.array_equal(tensor.read_all(), original.read_all())
+            return None if is_same else f"{name} is unlike its source: expert {index} is not carried over bit for bit"
         fault = _vector_fault(tensor, original) if height == 1 else _matrix_fault(tensor, original, correction)
         return fault and f"{name} is unlike its source: {f'in expert {index}, ' * (theirs[name].matrices > 1)}{fault}"
 

@@ -10,6 +10,7 @@ from ggufsmith.cli.options import (
     DEVICE,
     IMATRIX_FORMAT,
     MODEL,
+    MTP,
     OUTPUT,
     SPLIT_MAX_SIZE,
 )
@@ -65,6 +66,7 @@ _RELEASE = (
     ),
     click.option("--dry-run", is_flag=True, default=None, help="Print what would be done, and write nothing."),
     ADAPTER_BASE,
+    MTP,
     DEVICE,
 )
 
@@ -94,6 +96,7 @@ command(
     click.option("-t", "--type", metavar="BF16|F16|F32", help="[default: the source's type]"),
     SPLIT_MAX_SIZE,
     ADAPTER_BASE,
+    MTP,
 )
 command(
     "imatrix",
@@ -104,6 +107,7 @@ command(
     click.option("--in-file", "in_files", multiple=True, metavar="FILE", help="Add this imatrix to the result."),
     IMATRIX_FORMAT,
     ADAPTER_BASE,
+    MTP,
     DEVICE,
 )
 command(
@@ -128,5 +132,6 @@ command(
     SPLIT_MAX_SIZE,
     click.option("--dry-run", is_flag=True, help="Print the types and sizes, and write no model."),
     ADAPTER_BASE,
+    MTP,
     DEVICE,
 )

@@ -19,6 +19,9 @@ CALIBRATION = (
 ADAPTER_BASE = click.option(
     "--adapter-base", metavar="MODEL", help="The base of a PEFT adapter, if not the one it names."
 )
+MTP = click.option(
+    "--mtp/--no-mtp", default=None, help="Keep a multi-token prediction head.  [default: if llama.cpp 9222 loads it]"
+)
 CHECKING = (
     click.option(
         "--max-kld", type=float, help="The most KL divergence that passes.  [default: half of top tokens agree]"

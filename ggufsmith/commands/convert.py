@@ -15,6 +15,7 @@ def convert(
     *,
     split_max_size: int | str | None = None,
     adapter_base: StrPath | None = None,
+    mtp: bool | None = None,
     threads: int | None = None,
 ) -> ModelFile:
     """Write a GGUF file in `type`: BF16, F16 or F32. By default each matrix keeps its own, and loses nothing."""
@@ -22,7 +23,7 @@ def convert(
         raise InputError(f"convert writes {', '.join(choices)}, not {type!r}; use quantize for other types")
     target = Output.of(output, split_max_size)
     with use_threads(threads):
-        source = weights_of(open_source(model, adapter_base))
+        source = weights_of(open_source(model, adapter_base, mtp))
         preset, plan = lossless(source)
         if type is not None:
             preset = PRESETS[type.upper()]

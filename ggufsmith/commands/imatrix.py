@@ -24,6 +24,7 @@ def imatrix(
     in_files: StrPath | Sequence[StrPath] = (),
     output_format: str | None = None,
     adapter_base: StrPath | None = None,
+    mtp: bool | None = None,
     device: str = "cpu",
     threads: int | None = None,
 ) -> ImatrixFile:
@@ -32,11 +33,11 @@ def imatrix(
     Progress is saved as it goes, and the same call after an interruption goes on from there.
     """
     with use_machine(threads, device):
-        source, text = weights_of(open_source(model, adapter_base)), Path(text_file or CALIBRATION_TEXT)
+        source, text = weights_of(open_source(model, adapter_base, mtp)), Path(text_file or CALIBRATION_TEXT)
         others = list(map(Path, listed(in_files)))
         target = ImatrixOutput.of(output, output_format, [*source.files, text, *others])
         earlier = [read_imatrix(path).fitted_to(source) for path in others]
         ids = calibration_chunks(source, text, context, chunks, parse_special)
-        with workspace(target.path, job_fingerprint(source, ids, device)) as folder:
+        with workspace(target.path, job_fingerprint(source, ids, device, mtp)) as folder:
             collected = Saved(folder).imatrix(source, ids, text.name)
             return target.write(reduce(Imatrix.merged, earlier, collected), folder / ".draft")

@@ -64,6 +64,7 @@ def quantize(
     split_max_size: int | str | None = None,
     dry_run: bool = False,
     adapter_base: StrPath | None = None,
+    mtp: bool | None = None,
     device: str = "cpu",
     threads: int | None = None,
 ) -> QuantizedFile:
@@ -95,7 +96,7 @@ def quantize(
     rules = read_rules(listed(tensor_type), recipe)
 
     with use_machine(threads, device), ExitStack() as cleanup:
-        source = weights_of(open_source(model, adapter_base), full_precision=not allow_requantize)
+        source = weights_of(open_source(model, adapter_base, mtp), full_precision=not allow_requantize)
         inputs = [*source.files, text, *(Path(file) for file in (imatrix, recipe) if file)]
         if target and save_recipe and target.path.resolve() == Path(save_recipe).resolve():
             raise InputError(f"{target.path}: the recipe would overwrite the output")
@@ -110,7 +111,7 @@ def quantize(
         ids, job_key = None, ""
         if limited or tunes or (not importance and (named_text or _needs_calibration(source, request))):
             ids = calibration_chunks(source, text, context, chunks, parse_special)
-            settings = [effort, chosen and chosen.name, limit, bpw, request.fixed, pure, override_kv, text.name]
+            settings = [effort, chosen and chosen.name, limit, bpw, request.fixed, pure, override_kv, text.name, mtp]
             job_key = job_fingerprint(source, ids, settings, target, device)
         if target:
             folder = cleanup.enter_context(workspace(target.path, job_key))

@@ -49,6 +49,7 @@ def release(
     force: bool = False,
     dry_run: bool = False,
     adapter_base: StrPath | None = None,
+    mtp: bool | None = None,
     device: str = "cpu",
     threads: int | None = None,
 ) -> Report | DryRun:
@@ -78,7 +79,7 @@ def release(
     )
     hub = Repository(upload, public) if upload else None
     with use_machine(threads, device):
-        original = Original(open_source(model, adapter_base))
+        original = Original(open_source(model, adapter_base, mtp))
         with open_folder(Path(output or f"{plain_name(name or original.name)}-GGUF"), force) as folder:
             if hub:
                 catch_up(folder, hub)

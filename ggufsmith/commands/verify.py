@@ -9,6 +9,7 @@ from ggufsmith.checks.suite import TWIN_TOKENS, Suite
 from ggufsmith.checks.verifier import check_alone
 from ggufsmith.core.files import StrPath
 from ggufsmith.core.model import Ints, Model
+from ggufsmith.core.predictors import has_predictors
 from ggufsmith.core.threads import use_threads
 from ggufsmith.defaults import CONTEXT
 from ggufsmith.display import printable, table
@@ -60,7 +61,7 @@ def verify(
         if source is None:
             checks = _alone(model, programs)
         else:
-            findings = _suite(open_source(source, adapter_base), programs, max_kld).run([model])
+            findings = _suite(open_source(source, adapter_base, has_predictors(model)), programs, max_kld).run([model])
             checks, differences = findings.verdicts[0].checks, findings.differences
     return Verification(all(check.status != "failed" for check in checks), checks, differences)
 

@@ -1,6 +1,7 @@
 """The value that flows through every stage: GGUF metadata and named, lazy tensors."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -30,6 +31,12 @@ SLICE_WEIGHTS = 1 << 20  # one task's share of a tensor
 def row_bytes(type: Type, columns: int) -> int:
     block, size = GGML_QUANT_SIZES[type]
     return columns // block * size
+
+
+def layer_of(name: str) -> int:
+    """-1 outside the layers."""
+    match = re.match(r"blk\.(\d{1,9})\.", name)
+    return int(match[1]) if match else -1
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from gguf import LlamaFileType
 
 from ggufsmith.core.errors import InputError
-from ggufsmith.core.model import Model, Type, Value
+from ggufsmith.core.model import Model, Type, Value, layer_of
 from ggufsmith.quant.formats.codec import FLOAT_TYPES
 from ggufsmith.quant.formats.table import FORMATS
-from ggufsmith.quant.planning.roles import fits, fitting_type, is_native, is_quantizable, layer_of, role_of
+from ggufsmith.quant.planning.roles import fits, fitting_type, is_native, is_quantizable, role_of
 
 Plan = dict[str, Type]
 

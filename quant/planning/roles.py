@@ -42,12 +42,6 @@ def role_of(name: str) -> str:
     return (match and match.lastgroup) or ""
 
 
-def layer_of(name: str) -> int:
-    """-1 outside the layers."""
-    match = re.match(r"blk\.(\d{1,9})\.", name)
-    return int(match[1]) if match else -1
-
-
 def is_quantizable(name: str, tensor: Tensor) -> bool:
     """The other tensors are small, and llama.cpp needs them as they are."""
     is_matrix = tensor.rows > 1 and tensor.type not in INTEGER_TYPES

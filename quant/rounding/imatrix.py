@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ggufsmith.core.errors import InputError
-from ggufsmith.core.model import Floats, Model, Value
+from ggufsmith.core.model import Floats, Model, Value, layer_of
 from ggufsmith.quant.planning.roles import is_quantizable
 
 log = logging.getLogger(__name__)
@@ -47,9 +47,12 @@ class Imatrix:
     def fitted_to(self, model: Model) -> "Imatrix":
         """Its entries in the model's shapes. Another model's imatrix is refused, and gaps are reported."""
         entries = {}
+        predictors = {layer_of(name) for name in self.entries if ".nextn." in name and name not in model.tensors}
         for name, entry in self.entries.items():
             tensor = model.tensors.get(name)
-            if (tensor is None and name == "output.weight") or " " in name:  # llama-imatrix names views too
+            if (
+                tensor is None and (name == "output.weight" or layer_of(name) in predictors)
+            ) or " " in name:  # llama-imatrix names views too
                 continue
             if tensor is None or (shaped := entry.shaped((tensor.matrices, tensor.columns))) is None:
                 problem = "has no" if tensor is None else "has another shape of"

@@ -20,7 +20,7 @@ def gemma4(file: Loader) -> Network:
     full = ropes.rope(file, "halves")
     dimensions = file.get("rope.dimension_count_swa", int, 2 * len(full.frequencies))
     local = ropes.local_rope(file, file.size("attention.key_length_swa"), dimensions)
-    cap = file.get("final_logit_softcapping", float, 0.0)
+    cap = file.get("final_logit_softcapping", float, 30.0)
     network = parts.decoder(
         file, partial(_layer, full=full, local=local), embedding_scale=math.sqrt(file.width), logit_cap=cap
     )
