@@ -31,6 +31,12 @@ _SPELLINGS: dict[str, Callable[[re.Match[str]], str]] = {
     r"\bdict\(\s*\)": lambda m: "{}",
 }
 
+# A filter mapped over a plain name, where the result is used whole.
+_MAPPING = re.compile(
+    r"(?:(?<=[(,=])|(?<=\{\{)|(?<=\{\{-))\s*(?P<items>[A-Za-z_][\w.]*(?:\[['\"]\w+['\"]\])*)"
+    r"\s*\|\s*map\(\s*['\"](?P<filter>\w+)['\"]\s*\)(?=\s*\|\s*(?:list|join)\b)"
+)
+
 
 def ported(template: str, given: Variables, tokens: Variables) -> str:
     """A template that llama.cpp already renders rightly stays as it is, and no other gets a rewrite it can do without.
@@ -72,6 +78,7 @@ def _rewrites() -> Iterator[Rewrite]:
     for pattern, replacement in _SPELLINGS.items():
         yield partial(_in_code, partial(_respelled, re.compile(pattern), replacement))
     yield partial(_in_code, _printing_anything)
+    yield partial(_in_code, _mapping_in_a_loop)
     for name, value in _ABSENT.items():
         yield f"{{% if {name} is not defined %}}{{% set {name} = {value} %}}{{% endif %}}\n".__add__
 
@@ -113,6 +120,26 @@ def _respelled(pattern: re.Pattern[str], replacement: Callable[[re.Match[str]], 
         return found[0] if any(start <= found.start() < end for start, end in strings) else replacement(found)
 
     return pattern.sub(outside_strings, code)
+
+
+def _mapping_in_a_loop(code: str) -> str:
+    """llama.cpp maps only attributes. The loop goes before the tag, so the tag must be one that always evaluates it."""
+    opening = re.match(r"\{\{-?", code)
+    if not opening or re.search(r"\b(if|and|or)\b", re.sub(_STRING, "", code, flags=re.DOTALL)):
+        return code
+    loops: list[str] = []
+
+    def looped(found: re.Match[str]) -> str:
+        name = f"_mapped{len(loops)}"
+        loops.append(
+            f"{{% set {name} = namespace(done=[]) %}}{{% for _item in {found['items']} or [] %}}"
+            f"{{% set {name}.done = {name}.done + [_item | {found['filter']}] %}}{{% endfor %}}"
+        )
+        return f" {name}.done"
+
+    rest = _respelled(_MAPPING, looped, code)
+    # The empty text treats the spaces before it as the tag did, which a block tag would not.
+    return f"{opening[0]} '' }}}}{''.join(loops)}{rest}" if loops else code
 
 
 def _printing_anything(code: str) -> str:
