@@ -1,6 +1,7 @@
 """A file's chat template, rendered in a sandbox."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,6 +17,10 @@ from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
 
 _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator"}
 _FIXED_DATE = datetime(2025, 1, 1)  # so that calibration and checks give the same result every day
+_HARMONY_CHANNEL = "<|channel|>"
+_HARMONY_MESSAGE = re.compile(
+    r"<\|channel\|>(\w*)[^<]*(?:<\|constrain\|>[^<]*)?<\|message\|>(.*?)(?:<\|end\|>|\Z)", re.DOTALL
+)
 
 Message = Mapping[str, Any]
 
@@ -41,7 +46,8 @@ class ChatTemplate:
         """`prompt` adds the start of the assistant's turn.
 
         Like llama-server, it gives messages the form that the template takes: a tool call's arguments as an object
-        or else as JSON text, and content as text or else as a list of parts.
+        or else as JSON text, and content as text or else as a list of parts. An answer in gpt-oss's harmony format
+        is taken apart, since its template refuses the tags that the model writes.
         """
         if not self.text:
             raise InputError(f"{self.source}: has no chat template")
@@ -51,6 +57,8 @@ class ChatTemplate:
             given = names | {"messages": list(turns), "add_generation_prompt": prompt}
             return sandbox.render(self.source, self.text, given, date)
 
+        if _HARMONY_CHANNEL in self.text:
+            messages = list(map(_without_channels, messages))
         parsed = [_with_arguments(message, as_text=False) for message in messages]
         forms: list[Sequence[Message]] = [parsed]
         if any(map(_arguments_of, parsed)):
@@ -65,6 +73,16 @@ class ChatTemplate:
                 if str(error).endswith(sandbox.RUNAWAY):
                     raise
         return rendered(parsed)
+
+
+def _without_channels(message: Message) -> Message:
+    content = message.get("content")
+    if message.get("role") != "assistant" or not isinstance(content, str) or _HARMONY_CHANNEL not in content:
+        return message
+    parts = _HARMONY_MESSAGE.findall(content)
+    thinking = "\n".join(text for channel, text in parts if channel == "analysis")
+    answer = "\n".join(text for channel, text in parts if channel != "analysis")
+    return {**message, "content": answer, **({"thinking": thinking} if thinking else {})}
 
 
 def _arguments_of(message: Message) -> list[Any]:

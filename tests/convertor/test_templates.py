@@ -6,6 +6,7 @@ import ggufsmith
 from ggufsmith.checks.programs import Programs
 from ggufsmith.core.jinja import engine
 from ggufsmith.core.jinja.conversations import PLAIN
+from ggufsmith.runtime.templates import ChatTemplate
 from vocabularies import TEMPLATE, edit_json
 
 REWRITTEN = {
@@ -21,11 +22,17 @@ REWRITTEN = {
     "an index after a dot": "{{ messages.0.role }}",
     "a bare default": "{{ absent | default }}",
     "a printed object": "{% set o = {'a': [1, messages[0].role]} %}{{ o }}",
+    "a mapped filter": "{% set words = ['a', messages[0].role] %}\n  {{ words | map('upper') | join('+') }}\n",
+    "mapped filters in a macro": (
+        "{% macro both(o) %} x\n  {{- range(o.a | map('int') | list | last) | length ~ (o['b'] | map('trim') | join) -}}"
+        " y{% endmacro %}{{ both({'a': ['1', '3'], 'b': [' c ']}) }}{{ both({'a': ['2']}) }}"
+    ),
 }
 FAILING = {
     r"{{ m[\"content\"] }}": "not valid Jinja",
     "{{ raise_exception('never') }}": "never",
     "{{ messages | map(attribute='role') | map('upper') | join }}": "lacks map('upper')",
+    "{{ words | map('upper') | join if words is sequence }}": "lacks map('upper')",
     "{% if messages | length > 9 %}{{ messages | unique | list }}{% endif %}": "lacks the filter unique",
     "{{ 7 // 2 }}": "lacks the operator //",
     "{% with a = 1 %}{{ a }}{% endwith %}": "lacks the tag with",
@@ -81,3 +88,25 @@ def test_our_account_of_llama_cpp_s_quirks_is_llama_server_s(programs, verified,
     with Programs.find(programs).serving(file, "-c", 256, "--jinja") as ask:
         theirs = ask("/apply-template", conversation)["prompt"]
     assert engine.render(start + TEMPLATE, given | conversation, "2025-01-01") == theirs
+
+
+CHANNELS = (
+    "{% for m in messages %}{% if '<|channel|>' in m.content and m.role == 'assistant' %}{{ raise_exception('tags') }}"
+    "{% endif %}[{{ m.thinking }}|{{ m.content }}]{% endfor %}"
+)
+THOUGHT = "<|channel|>analysis<|message|>1 < 2<|end|><|start|>assistant"
+
+
+@pytest.mark.parametrize(
+    ("answer", "turn"),
+    [
+        ("Yes.", "[|Yes.]"),
+        (THOUGHT + "<|channel|>final<|message|>Yes.\nIt is.", "[1 < 2|Yes.\nIt is.]"),
+        (THOUGHT + "<|channel|>commentary to=f <|constrain|>json<|message|>{}", "[1 < 2|{}]"),
+        (THOUGHT + "<|channel|>fin", "[1 < 2|]"),
+        ("<|channel|>analysis<|message|>Cut sh", "[Cut sh|]"),
+    ],
+)
+def test_an_answer_in_harmony_s_channels_goes_back_into_the_template(answer, turn):
+    messages = [{"role": "assistant", "content": answer}, {"role": "user", "content": "<|channel|>"}]
+    assert ChatTemplate(CHANNELS, {}).render(messages) == turn + "[|<|channel|>]"
