@@ -9,11 +9,14 @@ import sentencepiece
 from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, processors, trainers
 
-from ggufsmith.core.vocabulary import BYTE_CHARACTERS
+from ggufsmith.convertor.vocab import splitting
+from ggufsmith.core.vocabulary import BYTE_CHARACTERS, SPACE
 from ggufsmith.source import CALIBRATION_TEXT
 
 VOCAB = 1500
 GLM_TOKENS = ["<|endoftext|>", "[gMASK]", "<sop>", "<|user|>", "<|assistant|>"]
+DEEPSEEK_BOS = "<｜begin▁of▁sentence｜>"
+DEEPSEEK_EOS = "<｜end▁of▁sentence｜>"
 TEKKEN_PATTERN = (
     r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
     r"|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*"
@@ -35,9 +38,9 @@ def lines():
 
 
 @functools.cache
-def byte_level_json(specials=("<|endoftext|>", "<|begin|>", "<|turn|>")):
+def byte_level_json(specials=("<|endoftext|>", "<|begin|>", "<|turn|>"), patterns=None):
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.pre_tokenizer = split_by(*patterns) if patterns else pre_tokenizers.ByteLevel(add_prefix_space=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
     options = {"special_tokens": list(specials), "initial_alphabet": alphabet, "show_progress": False}
     tokenizer.train_from_iterator(lines(), trainers.BpeTrainer(vocab_size=VOCAB, **options))
@@ -70,6 +73,78 @@ def byte_ranks():
 def byte_level(folder):
     (folder / "tokenizer.json").write_text(byte_level_json(), "utf-8")
     edit_json(folder / "tokenizer_config.json", bos_token="<|begin|>", eos_token="<|endoftext|>")
+
+
+def split_by(*patterns):
+    splits = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+    return pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+
+
+def styled(splitting_name, specials, printed=()):
+    """A byte-level tokenizer whose first ids are the `specials`, and then the `printed` tokens that are not special."""
+    patterns = next(patterns for patterns, name in splitting.NAMES.items() if name == splitting_name)
+    spec = json.loads(byte_level_json((*specials, *printed), patterns))
+    for token in spec["added_tokens"]:
+        token["special"] = token["content"] in specials
+    return Tokenizer.from_str(json.dumps(spec))
+
+
+def publish(folder, tokenizer, stops, **settings):
+    """The first of the `stops` is the tokenizer's own EOS."""
+    tokenizer.save(str(folder / "tokenizer.json"))
+    edit_json(folder / "tokenizer_config.json", eos_token=stops[0], **settings)
+    edit_json(folder / "generation_config.json", eos_token_id=[tokenizer.token_to_id(text) for text in stops])
+
+
+def qwen35(folder):
+    tokenizer = styled("qwen35", ("<|endoftext|>", "<|im_start|>", "<|im_end|>"), ("<think>", "</think>"))
+    tokenizer.normalizer = normalizers.NFC()
+    publish(folder, tokenizer, ["<|im_end|>", "<|endoftext|>"], bos_token=None, pad_token="<|endoftext|>")
+
+
+def harmony(folder):
+    """As gpt-oss's."""
+    tags = ("<|call|>", "<|start|>", "<|end|>", "<|channel|>", "<|constrain|>", "<|message|>")
+    tokenizer = styled("gpt-4o", ("<|endoftext|>", "<|startoftext|>", "<|return|>", *tags))
+    tokenizer.model.ignore_merges = True
+    publish(folder, tokenizer, ["<|return|>", "<|endoftext|>", "<|call|>"], bos_token="<|startoftext|>")
+
+
+def deepseek_v2(folder):
+    tokenizer = styled("deepseek-llm", ("<｜▁pad▁｜>", DEEPSEEK_BOS, DEEPSEEK_EOS))
+    publish(folder, tokenizer, [DEEPSEEK_EOS], bos_token=DEEPSEEK_BOS, add_bos_token=True)
+
+
+def deepseek_v3(folder):
+    tokenizer = styled("deepseek-v3", ("<｜▁pad▁｜>", DEEPSEEK_BOS, DEEPSEEK_EOS), ("<｜User｜>", "<｜Assistant｜>"))
+    publish(folder, tokenizer, [DEEPSEEK_EOS], bos_token=DEEPSEEK_BOS, add_bos_token=True)
+
+
+def glm47(folder):
+    printed = ("<|code_prefix|>", "<|code_middle|>", "<|code_suffix|>", "<think>", "</think>")
+    tokenizer = styled("dbrx", (*GLM_TOKENS, "<|observation|>"), printed)
+    tokenizer.model.ignore_merges = True
+    publish(folder, tokenizer, ["<|endoftext|>", "<|user|>", "<|observation|>"])
+
+
+def gemma4(folder):
+    """SentencePiece's pieces, where any two that spell a third are a merge. `</s>` is an ordinary one."""
+    specials = ["<pad>", "<eos>", "<bos>", "<unk>", "<|turn>", "<turn|>", "<|channel>", "<channel|>"]
+    specials += ["<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>']
+    runs = [character * length for character in ("\n", SPACE) for length in range(1, 5)]
+    markup = ["<", "/", ">", "</", "s>", "</s>", f">{SPACE}", f">{SPACE}</"]
+    trained = [piece.piece for piece in ModelProto.FromString(sentencepiece_model()).pieces[3:]]
+    characters = [piece for piece in trained if len(piece) == 1]
+    pieces = list(dict.fromkeys([*specials, *runs, *markup, *characters, *trained]))[:VOCAB]
+    vocab = {piece: index for index, piece in enumerate(pieces)}
+    cuts = ((piece[:cut], piece[cut:]) for piece in pieces for cut in range(1, len(piece)))
+    merges = [(left, right) for left, right in cuts if left in vocab and right in vocab]
+    tokenizer = Tokenizer(models.BPE(vocab, merges, unk_token="<unk>", fuse_unk=True, byte_fallback=True))
+    tokenizer.add_special_tokens(specials)
+    tokenizer.normalizer = normalizers.Replace(" ", SPACE)
+    tokenizer.pre_tokenizer = pre_tokenizers.Split(" ", "merged_with_previous")
+    tokenizer.post_processor = processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", vocab["<bos>"])])
+    publish(folder, tokenizer, ["<eos>", "<turn|>", "<|tool_response>"], bos_token="<bos>", pad_token="<pad>")
 
 
 def falcon(folder):

@@ -17,7 +17,7 @@ from ggufsmith.convertor.vocab.spec import (
 )
 from ggufsmith.convertor.vocab.spec_bpe import read_bpe
 from ggufsmith.convertor.vocab.spec_encoders import read_unigram, read_wordpiece
-from ggufsmith.convertor.vocab.splitting import QWEN2, byte_level_splitter
+from ggufsmith.convertor.vocab.splitting import QWEN2, QWEN35, byte_level_splitter
 from ggufsmith.convertor.vocab.vocabulary import LEFT_OUT, Token, Vocabulary, printable, storable
 from ggufsmith.core.files import read_json, read_text
 
@@ -39,8 +39,9 @@ def spec_from_merges(path: Path, settings: Settings) -> Json:
         "pre_tokenizer": {"type": "ByteLevel", "add_prefix_space": prefix_space, "trim_offsets": True},
     }
     kind = str(settings.values.get("tokenizer_class"))
-    if kind.startswith("Qwen2"):
-        spec |= {"normalizer": {"type": "NFC"}, "pre_tokenizer": byte_level_splitter([QWEN2])}
+    if kind.startswith(("Qwen2", "Qwen3_5")):  # Qwen3.5 names the older class, and states its own pattern
+        pattern = settings.values.get("pretokenize_regex") or (QWEN2 if kind.startswith("Qwen2") else QWEN35)
+        spec |= {"normalizer": {"type": "NFC"}, "pre_tokenizer": byte_level_splitter([pattern])}
     elif kind.startswith("Roberta") or {"<s>", "</s>", "<mask>"} <= vocab.keys():
         spec["added_tokens"] = _specials(vocab, "<s>", "</s>", "<unk>", "<pad>", "<mask>")
         spec["post_processor"] = _framing(vocab, "<s>", "</s>")
@@ -78,6 +79,7 @@ def vocabulary_from_spec(spec: Json, path: Path, settings: Settings, rows: int) 
         added = {index: printable(token, reading.tokens.get(index), space_prefix) for index, token in spelled.items()}
         if changed := {index: token for index, token in added.items() if token != spelled[index]}:
             limits = {"added tokens that spell a space as \u2581": partial(_respell, changed), **limits}
+    added |= {i: Token(token.text, TokenType.USER_DEFINED) for i, token in added.items() if token.text in reading.shown}
     every_token = reading.tokens | added
     tokens = storable(every_token, rows, path)
     differences = _reframe(spec, settings, ids) if kind == "BPE" else []
@@ -85,7 +87,7 @@ def vocabulary_from_spec(spec: Json, path: Path, settings: Settings, rows: int) 
     merges = model.get("merges", [])
     if len(tokens) < len(every_token):
         limits, merges = {LEFT_OUT: partial(_keep_only, tokens), **limits}, _merges_within(merges, tokens)
-    if reading.model == "gpt2":
+    if reading.model in ("gpt2", "gemma4"):
         keys["merges"] = [f"{left} {right}" for left, right in merges]
     if any(token[flag] for token in spec["added_tokens"] for flag in PLAIN_MATCHING):
         limits["added tokens that take the spaces beside them, or match only whole or normalised words"] = lambda s: [
@@ -97,6 +99,9 @@ def vocabulary_from_spec(spec: Json, path: Path, settings: Settings, rows: int) 
             post_processor=None
         )
         before = after = []
+    if reading.forced_bos is not None and not before:
+        before = [reading.forced_bos]
+        limits["a text with no BOS before it"] = lambda s: s.update(post_processor=framing(before, after))
     bos, eos = (next(iter(side), None) for side in (before, after))
     roles = {} if reading.unknown is None else {"unk": reading.unknown}
     encoder, pairs = partial(source_encoder, path, spec, limits), partial(source_pair_encoder, path, spec, limits, ())

@@ -31,6 +31,8 @@ class Reading:
     keys: dict[str, Value]
     limits: Limits
     unknown: int | None = None
+    forced_bos: int | None = None  # what llama.cpp puts before every text, whatever the file says
+    shown: tuple[str, ...] = ()  # special tokens that an answer must keep when it is printed
 
 
 def added_tokens(spec: Json, settings: Settings, ids: dict[str, int], unknown: int | None) -> dict[int, Token]:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from gguf import TokenType
@@ -13,14 +14,25 @@ from ggufsmith.convertor.vocab.splitting import (
     WHOLE_WORD_NAMES,
     byte_level_splitter,
     pre_name,
+    splitter,
     steps_of,
 )
 from ggufsmith.convertor.vocab.vocabulary import Token
-from ggufsmith.core.vocabulary import BYTE_CHARACTERS, SPACE
+from ggufsmith.core.vocabulary import BYTE_CHARACTERS, LINE_RUNS, SPACE
 
 _PREPEND = {"type": "Prepend", "prepend": SPACE}
 _REPLACE = {"type": "Replace", "pattern": {"String": " "}, "content": SPACE}
 _BYTE = re.compile(r"<0x[0-9A-F]{2}>")
+_GEMMA4_MARKS = {"<bos>", "<|turn>", "<turn|>"}
+_GEMMA4_SHOWN = (
+    "<|channel>",
+    "<channel|>",
+    "<|tool_call>",
+    "<tool_call|>",
+    "<|tool_response>",
+    "<tool_response|>",
+    '<|"|>',
+)
 
 
 def read_bpe(spec: Json, settings: Settings) -> Reading:
@@ -30,6 +42,8 @@ def read_bpe(spec: Json, settings: Settings) -> Reading:
     model["merges"] = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
     byte_level = any(step["type"] == "ByteLevel" for step in steps_of(spec.get("pre_tokenizer")))
     reading = _byte_level(spec, settings) if byte_level else _sentencepiece(spec)
+    if reading.keys.get("add_space_prefix") is False and model["vocab"].keys() >= _GEMMA4_MARKS:
+        reading = _gemma4(reading, model["vocab"])
     if (wanted := reading.keys.get("pre") in WHOLE_WORD_NAMES) != bool(model.get("ignore_merges")):
         reading.limits["whether words in the vocabulary skip the merges"] = lambda s: s["model"].update(
             ignore_merges=wanted
@@ -57,6 +71,15 @@ def _byte_level(spec: Json, settings: Settings) -> Reading:
     return Reading(
         "gpt2", tokens, {"pre": settings.dialect.pre or pre if pre in ("dbrx", "llama-bpe") else pre}, limits
     )
+
+
+def _gemma4(reading: Reading, ids: dict[str, int]) -> Reading:
+    """llama.cpp runs these pieces by their list of merges, and reads reasoning and tool calls from the printed tags."""
+    limits = dict(reading.limits)
+    if any("\n" in text and text.strip("\n") for text in ids):
+        limits["merges across the edge of a line"] = lambda s: s.update(pre_tokenizer=splitter(LINE_RUNS))
+    keys = reading.keys | {"pre": "gemma4"}
+    return replace(reading, model="gemma4", keys=keys, limits=limits, forced_bos=ids["<bos>"], shown=_GEMMA4_SHOWN)
 
 
 def _sentencepiece(spec: Json) -> Reading:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from ggufsmith.convertor.vocab.settings import Json
+from ggufsmith.core.vocabulary import DEEPSEEK_LETTERS
 
 # The patterns as publishers' tokenizer.json files spell them.
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
@@ -23,31 +24,63 @@ def _cased_words(digits: str, ending: str, upper: str = _UPPER, lower: str = _LO
 LLAMA3, QWEN2 = _words(_DIGITS), _words(_DIGIT)
 _CJK, _TRIPLES = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", "[0-9][0-9][0-9]"
 _PUNCTUATION, _NUMBERS = r"[\p{P}$+<=>^~|`]+", r"\p{N}+"
+QWEN35 = rf"{_ENDING}|{_LEAD}[\p{{L}}\p{{M}}]+|{_DIGIT}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
+
+
+def _deepseek_coder(cjk: str = _CJK) -> tuple[str, ...]:
+    return r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", cjk, _DIGIT
+
+
+def _deepseek_v2(first_stop: str = "\u3000", cjk: str = _CJK, digits: str = _DIGIT) -> tuple[str, ...]:
+    signs = f"!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f{first_stop}-\u3002"
+    return r"[\r\n]", rf"\s?[{DEEPSEEK_LETTERS}]+", rf"\s?[{signs}]+", r"\s+$", cjk, digits
+
+
+def _deepseek_v3(symbols: str = r"\p{S}") -> tuple[str, ...]:
+    signed_word = r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+"""
+    word = rf"[^\r\n\p{{L}}\p{{P}}{symbols}]?[\p{{L}}\p{{M}}]+"
+    signs = rf" ?[\p{{P}}{symbols}]+[\r\n]*"
+    return _DIGITS, "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+", f"{signed_word}|{word}|{signs}|{_SPACES}"
+
+
 NAMES = {
     (_GPT2,): "gpt-2",
     (_DIGIT, _GPT2): "smollm",
     (LLAMA3,): "dbrx",
     (QWEN2,): "qwen2",
+    (QWEN35,): "qwen35",
     (_cased_words(_DIGITS, _ENDING + "?"),): "gpt-4o",
     (_cased_words(_DIGIT, ""),): "tekken",
-    (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, _DIGIT): "deepseek-coder",
+    _deepseek_coder(): "deepseek-coder",
+    _deepseek_v2(): "deepseek-llm",
+    _deepseek_v3(): "deepseek-v3",
     (_PUNCTUATION, _GPT2, _NUMBERS, _TRIPLES): "falcon",
 }
 WHOLE_WORD_NAMES = ("llama-bpe", "tekken")  # these also skip the merges for words in the vocabulary
 
 # Where llama.cpp's splitting is not quite the source's: what it lacks, and its own patterns.
 _CASES, _ASCII_CASES = "word splitting by letter case and marks beyond ASCII", (r"[^\P{L}a-z]", r"[^\P{L}A-Z]")
-APPROXIMATIONS = {
+_CJK_WITHOUT_SPACES = rf"(?:(?!\s){_CJK.removesuffix('+')})+"
+APPROXIMATIONS: dict[str, tuple[str, Iterable[str]]] = {
     "gpt-4o": (_CASES, [_cased_words(_DIGITS, _ENDING + "?", *_ASCII_CASES)]),
     "tekken": (_CASES, [_cased_words(_DIGIT, "", *_ASCII_CASES)]),
     "falcon": ("cutting numbers from the spaces and bytes beside them", [_PUNCTUATION, _GPT2, _TRIPLES]),
+    "deepseek-coder": ("word splitting at spaces beyond ASCII", _deepseek_coder(_CJK_WITHOUT_SPACES)),
+    "deepseek-llm": (
+        "word splitting at spaces beyond ASCII, and between digits",
+        _deepseek_v2("\u3001", _CJK_WITHOUT_SPACES, _NUMBERS),
+    ),
+    "deepseek-v3": ("word splitting that takes a tilde for a symbol", _deepseek_v3(r"[^\P{S}~]")),
 }
 
 
+def splitter(pattern: str) -> Json:
+    return {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+
+
 def byte_level_splitter(patterns: Iterable[str]) -> Json:
-    splits = [{"type": "Split", "pattern": {"Regex": p}, "behavior": "Isolated", "invert": False} for p in patterns]
     to_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
-    return {"type": "Sequence", "pretokenizers": [*splits, to_bytes]}
+    return {"type": "Sequence", "pretokenizers": [*map(splitter, patterns), to_bytes]}
 
 
 def steps_of(stage: Json | None) -> list[Json]:

@@ -9,7 +9,7 @@ from ggufsmith.convertor.config import Config
 from ggufsmith.convertor.family import Difference
 from ggufsmith.convertor.vocab.settings import Json, Settings
 from ggufsmith.convertor.vocab.vocabulary import Vocabulary
-from ggufsmith.core.vocabulary import END_SPELLINGS
+from ggufsmith.core.vocabulary import END_SPELLINGS, exempt_ends
 
 _INFILL_END = "\u2581<EOT>"  # Code Llama's
 _ADDED = (TokenType.CONTROL, TokenType.USER_DEFINED)
@@ -44,7 +44,8 @@ def stop_ids(
 def _turn_end(vocabulary: Vocabulary, stops: list[int], last: str, inner: str) -> int | None:
     """A template that closes no turn has the next one's opening tag to end it."""
     tokens = vocabulary.tokens
-    added = [token.text for token in tokens.values() if token.type in _ADDED and token.text.strip()]
+    added = {token.text for token in tokens.values() if token.type in _ADDED and token.text.strip()}
+    added -= exempt_ends(vocabulary.ids).keys()
     present = sorted((text for text in added if text in last or text in inner), key=len, reverse=True)
     pattern = re.compile("|".join(map(re.escape, present)) or r"\Z.")
     closing = pattern.findall(commonprefix([last, inner])) or pattern.findall(last)  # noqa: RUF071

@@ -16,7 +16,7 @@ def check_decoding(tokenizer: Tokenizer, texts: list[str]) -> Check:
     present = set(tokenizer.tokens)
     lacking = bytes(byte for byte, spelled in BYTE_CHARACTERS.items() if spelled not in present)
     for text in texts:
-        text = text.replace(SPACE, " ") if tokenizer.kind == "llama" else text
+        text = text.replace(SPACE, " ") if tokenizer.kind in ("llama", "gemma4") else text
         expected = text.encode().translate(None, lacking if tokenizer.kind == "gpt2" else b"")
         printed = _printed(tokenizer, tokenizer.encode(text, add_special=False))
         if printed != expected and printed != text.encode():

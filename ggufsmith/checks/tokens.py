@@ -21,6 +21,7 @@ AWKWARD_TEXTS = (
     "你好，世界。こんにちは、カタカナ 안녕하세요", "नमस्ते दुनिया สวัสดีครับ مرحبا שלום",
     "🙂 👩\u200d🔬 🇳🇴 ❤\ufe0f 𝔘𝔫𝔦 𠜎", "no\u00a0break\u2003em\u3000wide\u2028line\u200bzero\u00ad\ufeff\u0085",
     "\x00\x01\x04 \x0b\x0c\x1b[0m\x1c\x1f \x7f\ufffd", "\u2581piece <0x41> Ġword <s <|",
+    "cd ~/bin ~~old~~ a~b ~5 ~\n", "終\u3000\u3000。\u2003\u2003語 \u3000",
     "a" * 300 + "=" * 70 + " " * 40 + "z",
 )  # fmt: skip
 _ADDED_TOKENS_TRIED = 300

@@ -3,7 +3,7 @@ from collections.abc import Iterable
 from ggufsmith.core.errors import InputError
 from ggufsmith.core.model import Model
 from ggufsmith.core.vocabulary import BYTE_CHARACTERS, KEY
-from ggufsmith.runtime.tokenizers.merging import merge
+from ggufsmith.runtime.tokenizers.merging import listed_order, merge
 from ggufsmith.runtime.tokenizers.pretokenizers import PRETOKENIZERS
 from ggufsmith.runtime.tokenizers.scheme import Scheme
 
@@ -18,8 +18,8 @@ class BytePairs(Scheme):
         name = model.get(KEY + "pre", str, "") or "default"
         if name not in PRETOKENIZERS:
             raise InputError(f"{model.source}: the pre-tokenizer {name!r} is not supported")
-        self._rules, merges = PRETOKENIZERS[name], model.get(KEY + "merges", list)
-        self._ranks = dict(zip(reversed(merges), range(len(merges), 0, -1), strict=True))
+        self._rules = PRETOKENIZERS[name]
+        self._priority = listed_order(model.get(KEY + "merges", list))
         self.adds_bos, self.adds_sep = self._rules.add_bos, name == "roberta-bpe"
 
     def split(self, text: str) -> Iterable[str]:
@@ -32,5 +32,5 @@ class BytePairs(Scheme):
         word, ids = word.encode().decode("latin-1").translate(BYTE_CHARACTERS), self.ids
         if self._rules.whole_words and word in ids:
             return [ids[word]]
-        symbols = merge(word, lambda left, right: self._ranks.get(f"{left} {right}"))
+        symbols = merge(word, self._priority)
         return [ids[part] for symbol in symbols for part in ([symbol] if symbol in ids else symbol) if part in ids]

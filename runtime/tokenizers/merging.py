@@ -1,10 +1,16 @@
 """The merge loop that byte-level BPE and SentencePiece share."""
 
 import heapq
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 # Lower merges first, and the leftmost of equals. None: these two never merge.
 Priority = Callable[[str, str], float | None]
+
+
+def listed_order(merges: Sequence[str]) -> Priority:
+    """Each merge is its two halves with a space between them. One that is listed twice has its first place."""
+    ranks = dict(zip(reversed(merges), range(len(merges), 0, -1), strict=True))
+    return lambda left, right: ranks.get(f"{left} {right}")
 
 
 def merge(word: str, priority: Priority) -> list[str]:

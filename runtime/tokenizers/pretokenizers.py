@@ -6,6 +6,8 @@ from itertools import chain
 
 import regex
 
+from ggufsmith.core.vocabulary import DEEPSEEK_LETTERS
+
 
 @dataclass(frozen=True)
 class Pretokenizer:
@@ -28,8 +30,8 @@ _GPT2 = r"'(?:[stmd]|[rv]e|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s
 _UPPER, _LOWER = r"[^\P{L}a-z]", r"[^\P{L}A-Z]"
 
 
-def _words(digits: int) -> str:
-    return rf"{_ENDING}|{_LEAD}\p{{L}}+|\p{{N}}{{1,{digits}}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{_SPACES}"
+def _words(digits: int, letters: str = r"\p{L}") -> str:
+    return rf"{_ENDING}|{_LEAD}[{letters}]+|\p{{N}}{{1,{digits}}}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
 def _cased_words(digits: int, ending: str) -> str:
@@ -38,6 +40,22 @@ def _cased_words(digits: int, ending: str) -> str:
 
 
 _TRIPLES = "[0-9]{3}"
+# To llama.cpp, no range of characters holds a space beyond ASCII, and a tilde is not a symbol.
+_CJK = r"(?:(?!\s)[\u0800-\u9fa5\uac00-\ud7ff])+"
+_SIGN = r"(?!~)[\p{P}\p{S}]"
+_DEEPSEEK_V2 = (
+    r"[\r\n]",
+    rf"\s?[{DEEPSEEK_LETTERS}]+",
+    r"\s?[!-/:-~\uff01-\uff0f\uff1a-\uff5e\u2018-\u201f\u3001\u3002]+",
+    r"(?<!\s)\s++\Z",  # tried once for each run of spaces
+    _CJK,
+    r"\p{N}+",
+)
+_DEEPSEEK_V3 = (
+    r"\p{N}{1,3}",
+    r"[\u3040-\u30ff\u4e00-\u9fa5]+",
+    rf"[!-/:-@\[-`{{-~][A-Za-z]+|(?:(?!{_SIGN})[^\r\n\p{{L}}])?[\p{{L}}\p{{M}}]+| ?(?:{_SIGN})+[\r\n]*|{_SPACES}",
+)
 _BY_NAMES = {
     "default": Pretokenizer((r"[\p{P}$+<=>^~|]+", _GPT2, r"\p{N}+", _TRIPLES)),
     "falcon": Pretokenizer((r"[\p{P}$+<=>^~|`]+", _GPT2, _TRIPLES)),
@@ -46,10 +64,11 @@ _BY_NAMES = {
     "llama-bpe llama3 llama-v3 falcon3 pixtral midm-2.0": Pretokenizer((_words(3),), True, True),
     "dbrx smaug-bpe glm4 chatglm-bpe": Pretokenizer((_words(3),)),
     "qwen2 deepseek-r1-qwen stablelm2 megrez kormo": Pretokenizer((_words(1),)),
+    "qwen35": Pretokenizer((_words(1, r"\p{L}\p{M}"),)),
     "gpt-4o llama4 kanana2": Pretokenizer((_cased_words(3, f"(?:{_ENDING})?"),)),
     "tekken": Pretokenizer((_cased_words(1, ""),), True, True),
-    "deepseek-coder": Pretokenizer(
-        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", r"\p{N}")
-    ),
+    "deepseek-coder": Pretokenizer((r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _CJK, r"\p{N}")),
+    "deepseek-llm": Pretokenizer(_DEEPSEEK_V2),
+    "deepseek-v3 hunyuan-dense joyai-llm": Pretokenizer(_DEEPSEEK_V3),
 }
 PRETOKENIZERS = {name: rules for names, rules in _BY_NAMES.items() for name in names.split()}

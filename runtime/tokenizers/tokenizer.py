@@ -10,10 +10,10 @@ from gguf import TokenType
 
 from ggufsmith.core.errors import InputError, blame
 from ggufsmith.core.model import Model
-from ggufsmith.core.vocabulary import END_SPELLINGS, INFILL_SPELLINGS, KEY, TEMPLATE_KEY
+from ggufsmith.core.vocabulary import END_SPELLINGS, INFILL_SPELLINGS, KEY, SHOWN_SPELLINGS, TEMPLATE_KEY, exempt_ends
 from ggufsmith.runtime.tokenizers.byte_pairs import BytePairs
 from ggufsmith.runtime.tokenizers.scheme import Scheme
-from ggufsmith.runtime.tokenizers.sentence_pieces import SentencePieces
+from ggufsmith.runtime.tokenizers.sentence_pieces import PiecePairs, SentencePieces
 from ggufsmith.runtime.tokenizers.specials import Specials
 from ggufsmith.runtime.tokenizers.unigram import Unigram
 from ggufsmith.runtime.tokenizers.word_pieces import WordPieces
@@ -22,6 +22,7 @@ from ggufsmith.runtime.tokenizers.world import World
 SCHEMES: dict[str, Callable[[Model, dict[str, int]], Scheme]] = {
     "gpt2": BytePairs,
     "llama": SentencePieces,
+    "gemma4": PiecePairs,
     "bert": WordPieces,
     "t5": Unigram,
     "rwkv": World,
@@ -42,11 +43,14 @@ class Tokenizer:
         self.role, self.adds_space = self._scheme.role, self._scheme.adds_space
         self.prefix, self.suffix = self._scheme.frame()
         ends = (*map(self.role, ("eos", "eot", "eom")), *map(self.infill_token, ("fim_pad", "fim_rep", "fim_sep")))
-        self.stops = {*chain(*ends), *(ids[s] for s in END_SPELLINGS if s in ids)}
+        exempt = {ids[spelling]: type for spelling, type in exempt_ends(ids).items()}
+        self.stops = {*chain(*ends), *(ids[s] for s in END_SPELLINGS if s in ids)} - exempt.keys()
 
         self.types = types = self._scheme.types()
         guessed = [spelling for role, group in INFILL_SPELLINGS.items() if not self.role(role) for spelling in group]
         types[[ids[spelling] for spelling in (*END_SPELLINGS, *guessed) if spelling in ids]] = TokenType.CONTROL
+        types[[ids[spelling] for spelling in SHOWN_SPELLINGS if spelling in ids]] = TokenType.USER_DEFINED
+        types[list(exempt)] = list(exempt.values())
         is_phi3 = bool(re.search("(?i)phi-?3", model.get("general.name", str, "")))
         if is_phi3 and not ids.keys() >= {"</s>", *_PHI3_KEEP_SPACES}:
             raise InputError(f"{model.source}: general.name says Phi-3, and llama.cpp then needs Phi-3's tokens")

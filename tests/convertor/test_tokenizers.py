@@ -1,8 +1,10 @@
 """Exported tokenizers, run by our runtime, against their sources and against llama.cpp."""
 
+import functools
 import json
 import random
 import re
+from dataclasses import replace
 
 import pytest
 import regex
@@ -13,9 +15,13 @@ import transformers
 from tokenizers import normalizers, pre_tokenizers, processors
 
 import ggufsmith
+import vocabularies
+from ggufsmith.checks.programs import Programs
 from ggufsmith.checks.tokens import AWKWARD_TEXTS, check_tokens
 from ggufsmith.convertor.vocab import splitting
+from ggufsmith.core.writer import write_gguf
 from ggufsmith.runtime.templates import ChatTemplate
+from ggufsmith.runtime.tokenizers.pretokenizers import PRETOKENIZERS
 from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
 from ggufsmith.source import open_source
 from vocabularies import (
@@ -25,6 +31,7 @@ from vocabularies import (
     byte_ranks,
     edit_json,
     sentencepiece_model,
+    split_by,
     tekken,
     unigram_model,
 )
@@ -49,9 +56,16 @@ def edit_tokenizer(folder, **stages):
     return tokenizer
 
 
-def split_by(*patterns):
-    splits = [pre_tokenizers.Split(tokenizers.Regex(pattern), "isolated") for pattern in patterns]
-    return pre_tokenizers.Sequence([*splits, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+@functools.cache
+def revealing_json():
+    """Trained on the jumbles with no splitting at all, so that a cut in the wrong place changes their ids."""
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.BPE())
+    tokenizer.pre_tokenizer = split_by()
+    specials = ["<|endoftext|>", "<|begin|>", "<|turn|>"]
+    options = {"initial_alphabet": pre_tokenizers.ByteLevel.alphabet(), "max_token_length": 4, "show_progress": False}
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=VOCAB, special_tokens=specials, **options)
+    tokenizer.train_from_iterator([*AWKWARD_TEXTS * 9, *jumbles()], trainer)
+    return tokenizer.to_str()
 
 
 def ours(folder):
@@ -76,10 +90,19 @@ def assert_llama_cpp_agrees(llama_cpp, folder, text):
 @pytest.mark.parametrize(("patterns", "name"), splitting.NAMES.items(), ids=splitting.NAMES.values())
 def test_each_known_way_to_split_words(llama_cpp, copy_of, patterns, name):
     folder = copy_of("granite")
+    (folder / "tokenizer.json").write_text(revealing_json(), "utf-8")
     edit_tokenizer(folder, pre_tokenizer=split_by(*patterns), edit=lambda t: t.add_tokens(["<think>", "   "]))
     assert ggufsmith.inspect(folder).metadata["tokenizer.ggml.pre"] == name
     assert token_check(folder)[0].status == "passed"
-    assert_llama_cpp_agrees(llama_cpp, folder, "".join(jumbles("<|turn|>", "<think>")))
+    assert_llama_cpp_agrees(llama_cpp, folder, "".join([*AWKWARD_TEXTS, *jumbles("<|turn|>", "<think>")]))
+
+
+@pytest.mark.parametrize("character", " \nA~\u0301")
+def test_a_long_run_is_split_in_one_pass(character):
+    """A pattern that scanned the rest of the run from each of its characters would run out of time."""
+    text = character * 100_000 + "1"
+    for pattern in {pattern for rules in PRETOKENIZERS.values() for pattern in rules.patterns}:
+        assert "".join(regex.split(f"({pattern})", text, timeout=5)) == text
 
 
 def test_llama_3_s_tokenizer_adds_bos_and_keeps_whole_words(copy_of):
@@ -344,3 +367,125 @@ def test_tekken_json_alone(llama_cpp, copy_of):
     assert ChatTemplate.of(model, tokenizer).render(turns) == "<s>[INST]u[/INST]a</s>[INST]s\n\nu[/INST]"
     assert_llama_cpp_agrees(llama_cpp, folder, "".join(jumbles("[INST]")))
     assert ggufsmith.verify(folder / "out.gguf", folder).passed
+
+
+# For each builder: its `model` and `pre`, the added tokens that end an answer, and those that an answer prints.
+STYLES = {
+    "qwen35": ("gpt2", "qwen35", "<|endoftext|> <|im_end|>", "<think> </think>"),
+    "harmony": (
+        "gpt2",
+        "gpt-4o",
+        "<|endoftext|> <|return|> <|call|>",
+        "<|start|> <|end|> <|channel|> <|constrain|> <|message|>",
+    ),
+    "deepseek_v2": ("gpt2", "deepseek-llm", vocabularies.DEEPSEEK_EOS, ""),
+    "deepseek_v3": ("gpt2", "deepseek-v3", vocabularies.DEEPSEEK_EOS, "<｜User｜> <｜Assistant｜>"),
+    "glm47": (
+        "gpt2",
+        "llama-bpe",
+        "<|endoftext|> <|user|> <|observation|>",
+        "<|code_prefix|> <|code_middle|> <|code_suffix|> <think> </think>",
+    ),
+    "gemma4": (
+        "gemma4",
+        "gemma4",
+        "<eos> <turn|> <|tool_response>",
+        '<|channel> <channel|> <|tool_call> <tool_call|> <tool_response|> <|"|> </s>',
+    ),
+}
+
+
+@pytest.fixture
+def in_style(copy_of):
+    def build(style):
+        folder = copy_of("granite")
+        getattr(vocabularies, style)(folder)
+        return folder
+
+    return build
+
+
+def tags_of(folder):
+    """The added tokens, and any ordinary one that is spelled like an end."""
+    source = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    texts = [*(token.content for token in source.get_added_tokens_decoder().values()), "</s>"]
+    return {text: index for text in texts if (index := source.token_to_id(text)) is not None}
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_each_style_of_tokenizer_gives_the_library_s_ids_and_llama_cpp_s(llama_cpp, without_torch, in_style, style):
+    folder = in_style(style)
+    keys = ggufsmith.inspect(folder).metadata
+    assert (keys["tokenizer.ggml.model"], keys["tokenizer.ggml.pre"]) == STYLES[style][:2]
+    source = edit_tokenizer(folder)
+    encode = ours(folder)
+    texts = jumbles(*tags_of(folder), "\n" * 3, "\n" * 11, "> </")
+    for text in filter(str.isascii, texts) if style != "gemma4" else texts:
+        assert encode(text, False) == source.encode(text, add_special_tokens=False).ids
+    assert_llama_cpp_agrees(llama_cpp, folder, "".join(texts))
+    assert ggufsmith.verify(folder / "out.gguf", folder).passed
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_the_tokens_that_stop_or_print_are_llama_server_s(programs, in_style, style):
+    folder = in_style(style)
+    file = ggufsmith.convert(folder, folder / "out.gguf").path
+    tokenizer = Tokenizer(open_source(file).model)
+    stops, printed = map(str.split, STYLES[style][2:])
+    with Programs.find(programs).serving(file, "-c", 256) as ask:
+        for text, index in tags_of(folder).items():
+            expected = (text in stops, text if text in printed else "")
+            assert (index in tokenizer.stops, tokenizer.piece(index).decode()) == expected
+            forced = {"prompt": "a", "n_predict": 2, "temperature": 0, "logit_bias": [[index, 1000]]}
+            answer = ask("/completion", forced)
+            assert (answer["stop_type"] == "eos", answer["content"]) == (expected[0], expected[1] * 2), text
+
+
+def test_harmony_s_end_of_a_message_is_not_taken_for_the_end_of_a_turn(in_style):
+    folder = in_style("harmony")
+    edit_json(folder / "tokenizer_config.json", chat_template=TEMPLATE.replace("{{ eos_token }}", "<|end|>"))
+    assert tags_of(folder)["<|end|>"] not in open_source(folder).conversion.tokenizer.stops
+
+
+def test_without_harmony_s_other_tags_its_end_stops_generation(copy_of):
+    folder = copy_of("granite")
+    edit_tokenizer(folder, edit=lambda tokenizer: tokenizer.add_special_tokens(["<|end|>", "<|call|>"]))
+    assert Tokenizer(open_source(folder).model).stops >= {VOCAB, VOCAB + 1}
+
+
+def test_gemma_4_gets_bos_even_where_its_source_adds_none(llama_cpp, in_style):
+    folder = in_style("gemma4")
+    edit_tokenizer(folder, post_processor=processors.TemplateProcessing("$A"))
+    check, differences = token_check(folder)
+    assert (check.status, differences) == ("passed", ["a text with no BOS before it"])
+    file = ggufsmith.convert(folder, folder / "out.gguf").path
+    model = open_source(file).model
+    write_gguf(replace(model, metadata={**model.metadata, "tokenizer.ggml.add_bos_token": False}), folder / "no.gguf")
+    assert ggufsmith.tokenize(folder / "no.gguf", text="\n").ids == [2, 13]
+    assert "[2, 13]" in llama_cpp("tokenize", "-m", folder / "no.gguf", "-p", "\n", "--ids")
+
+
+def test_gemma_4_s_merges_stop_at_the_edge_of_a_line(llama_cpp, in_style):
+    folder = in_style("gemma4")
+    model = json.loads((folder / "tokenizer.json").read_bytes())["model"]
+    model["vocab"][".\n"] = VOCAB
+    model["merges"].insert(0, [".", "\n"])
+    edit_json(folder / "tokenizer.json", model=model)
+    check, differences = token_check(folder)
+    assert (check.status, differences) == ("passed", ["merges across the edge of a line"])
+    assert_llama_cpp_agrees(llama_cpp, folder, "One.\nTwo.\n\n")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"tokenizer_class": "Qwen2Tokenizer", "pretokenize_regex": splitting.QWEN35},
+        {"tokenizer_class": "Qwen3_5Tokenizer"},
+    ],
+)
+def test_qwen_3_5_s_vocab_and_merges_files_keep_its_splitting(in_style, settings):
+    folder = in_style("qwen35")
+    edit_tokenizer(folder).model.save(str(folder))
+    (folder / "tokenizer.json").unlink()
+    edit_json(folder / "tokenizer_config.json", **settings)
+    assert ggufsmith.inspect(folder).metadata["tokenizer.ggml.pre"] == "qwen35"
