@@ -19,7 +19,7 @@ _ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep":
 _FIXED_DATE = datetime(2025, 1, 1)  # so that calibration and checks give the same result every day
 _HARMONY_CHANNEL = "<|channel|>"
 _HARMONY_MESSAGE = re.compile(
-    r"<\|channel\|>(\w*)[^<]*(?:<\|constrain\|>[^<]*)?<\|message\|>(.*?)(?:<\|end\|>|\Z)", re.DOTALL
+    r"<\|channel\|>(\w*+)[^<]*(?:<\|constrain\|>[^<]*)?<\|message\|>(.*?)(?:<\|end\|>|\Z)", re.DOTALL
 )
 
 Message = Mapping[str, Any]
@@ -77,7 +77,7 @@ class ChatTemplate:
 
 def _without_channels(message: Message) -> Message:
     content = message.get("content")
-    if message.get("role") != "assistant" or not isinstance(content, str) or _HARMONY_CHANNEL not in content:
+    if message.get("role") != "assistant" or not isinstance(content, str) or not content.startswith(_HARMONY_CHANNEL):
         return message
     parts = _HARMONY_MESSAGE.findall(content)
     thinking = "\n".join(text for channel, text in parts if channel == "analysis")

@@ -24,7 +24,7 @@ REWRITTEN = {
     "a printed object": "{% set o = {'a': [1, messages[0].role]} %}{{ o }}",
     "a mapped filter": "{% set words = ['a', messages[0].role] %}\n  {{ words | map('upper') | join('+') }}\n",
     "mapped filters in a macro": (
-        "{% macro both(o) %} x\n  {{- range(o.a | map('int') | list | last) | length ~ (o['b'] | map('trim') | join) -}}"
+        "{% macro both(o) %} x\n  {{- (o.a | map('int') | list | last) ~ (o['b'] | map('trim') | join) -}}"
         " y{% endmacro %}{{ both({'a': ['1', '3'], 'b': [' c ']}) }}{{ both({'a': ['2']}) }}"
     ),
 }
@@ -110,3 +110,8 @@ THOUGHT = "<|channel|>analysis<|message|>1 < 2<|end|><|start|>assistant"
 def test_an_answer_in_harmony_s_channels_goes_back_into_the_template(answer, turn):
     messages = [{"role": "assistant", "content": answer}, {"role": "user", "content": "<|channel|>"}]
     assert ChatTemplate(CHANNELS, {}).render(messages) == turn + "[|<|channel|>]"
+
+
+def test_an_answer_that_only_mentions_a_channel_is_kept_whole():
+    template = ChatTemplate("{{ messages[0].content }}<|channel|>", {})
+    assert template.render([{"role": "assistant", "content": "Use <|channel|>."}]) == "Use <|channel|>.<|channel|>"
