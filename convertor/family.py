@@ -33,6 +33,7 @@ class Family:
     standard_fields: Callable[[Config], Mapping[str, Any]] = lambda config: {}  # its own, under Llama's names
     layer_types: tuple[str, ...] = ("full_attention", "sliding_attention")
     mtp_prefix: Callable[[Config], str] | None = None  # of the tensors of a multi-token prediction head
+    mtp_sign: str = ""  # what follows that prefix in a name that no ordinary layer has
     mtp_loads: bool = True  # whether the oldest llama.cpp that is tested loads a file with that head
     dropped: Mapping[str, str] = field(default_factory=dict)  # tensor name pattern: reason
     differences: Callable[[Config], list[Difference]] = lambda config: []

@@ -7,22 +7,23 @@ from ggufsmith.convertor.config import Config
 from ggufsmith.convertor.family import Difference, Family, Keys, Tensors
 from ggufsmith.convertor.weights.checkpoint import Checkpoint
 
-_NOT_LOADED = "the multi-token prediction head is left out: llama.cpp build 9222 cannot load this architecture with one"
+_LEFT_OUT = "the multi-token prediction head is left out"
+_NOT_LOADED = ": llama.cpp build 9222 cannot load this architecture with one"
 _NEEDS_NEWER = "with its multi-token prediction head, it needs a later llama.cpp than build 9222"
 
 
 def settled(family: Family, config: Config, checkpoint: Checkpoint | None, wanted: bool | None) -> Config:
-    """With `has_mtp` if the head is converted. The stored tensors say whether there is one; without them, the config."""
+    """With `has_mtp` if the head is converted. The stored tensors say whether there is one, or else the config."""
     if family.mtp_prefix is None:
         return config
     prefix = family.mtp_prefix(config)
     is_stored = bool(config.get("claims_mtp"))
     if checkpoint:
-        is_stored = any(name.startswith(prefix) for name in checkpoint.left)
+        is_stored = any(name.startswith(prefix + family.mtp_sign) for name in checkpoint.left)
     is_kept = is_stored and (family.mtp_loads if wanted is None else wanted)
     if checkpoint and not is_kept:
         checkpoint.drop((prefix,), "it is of the multi-token prediction head")
-    return config.changed({"has_mtp": is_kept, "lacks_mtp": is_stored and not is_kept and wanted is None})
+    return config.changed({"has_mtp": is_kept, "lacks_mtp": is_stored and not is_kept})
 
 
 def keys(family: Family, config: Config) -> Keys:
@@ -32,11 +33,9 @@ def keys(family: Family, config: Config) -> Keys:
 
 
 def differences(family: Family, config: Config) -> list[Difference]:
-    if family.mtp_loads:
-        return []
-    return [
-        Difference(text) for key, text in (("lacks_mtp", _NOT_LOADED), ("has_mtp", _NEEDS_NEWER)) if config.get(key)
-    ]
+    if config.get("lacks_mtp"):
+        return [Difference(_LEFT_OUT if family.mtp_loads else _LEFT_OUT + _NOT_LOADED)]
+    return [Difference(_NEEDS_NEWER)] if config.get("has_mtp") and not family.mtp_loads else []
 
 
 def head(config: Config, checkpoint: Checkpoint, prefix: str, own: Iterable[parts.Part]) -> Tensors:

@@ -164,12 +164,14 @@ DECODERS = {
     "qwen3.5": Recipe(
         "Qwen3_5ForConditionalGeneration",
         {"text_config": _QWEN35 | _TIED, "vision_config": _QWEN_VISION, **_TIED},
+        vocabularies.qwen35,
         spreads=_DELTA_SPREADS,
         additions=layouts.qwen_mtp,
     ),
     "qwen3.5-moe": Recipe(
         "Qwen3_5MoeForConditionalGeneration",
         {"text_config": _QWEN35_MOE, "vision_config": _QWEN_VISION},
+        vocabularies.qwen35,
         spreads=_DELTA_SPREADS,
         additions=layouts.qwen_mtp,
     ),
@@ -188,10 +190,10 @@ DECODERS = {
     "gemma4-e": Recipe(
         "Gemma4ForConditionalGeneration",
         {"text_config": _GEMMA4_E, "vision_config": _GEMMA4_VISION, "audio_config": _GEMMA4_AUDIO},
-        spm,
+        vocabularies.gemma4,
         spreads=_GEMMA4_SPREADS,
     ),
-    "gemma4-moe": Recipe("Gemma4ForCausalLM", _GEMMA4_MOE, spm, spreads=_GEMMA4_SPREADS),
+    "gemma4-moe": Recipe("Gemma4ForCausalLM", _GEMMA4_MOE, vocabularies.gemma4, spreads=_GEMMA4_SPREADS),
     "gemma4-unified": Recipe(
         "Gemma4UnifiedForConditionalGeneration",
         {
@@ -199,19 +201,35 @@ DECODERS = {
             "vision_config": _UNIFIED_VISION,
             "audio_config": {"audio_embed_dim": 16},
         },
-        spm,
+        vocabularies.gemma4,
         spreads=_GEMMA4_SPREADS,
     ),
     "gpt-oss": Recipe(
-        "GptOssForCausalLM", _GPT_OSS, layout=layouts.mxfp4, decode=layouts.from_mxfp4, spreads=_GPT_OSS_SPREADS
+        "GptOssForCausalLM",
+        _GPT_OSS,
+        vocabularies.harmony,
+        layout=layouts.mxfp4,
+        decode=layouts.from_mxfp4,
+        spreads=_GPT_OSS_SPREADS,
     ),
-    "gpt-oss-bf16": Recipe("GptOssForCausalLM", _GPT_OSS, spreads=_GPT_OSS_SPREADS, dtype=torch.bfloat16),
-    "deepseek-v2-lite": Recipe("DeepseekV2ForCausalLM", _V2_LITE),
-    "deepseek-v3": Recipe("DeepseekV3ForCausalLM", _V3, spreads=_CHOICE_BIAS, additions=layouts.deepseek_mtp),
+    "gpt-oss-bf16": Recipe(
+        "GptOssForCausalLM", _GPT_OSS, vocabularies.harmony, spreads=_GPT_OSS_SPREADS, dtype=torch.bfloat16
+    ),
+    "deepseek-v2-lite": Recipe("DeepseekV2ForCausalLM", _V2_LITE, vocabularies.deepseek_v2),
+    "deepseek-v3": Recipe(
+        "DeepseekV3ForCausalLM", _V3, vocabularies.deepseek_v3, spreads=_CHOICE_BIAS, additions=layouts.deepseek_mtp
+    ),
     "deepseek-v3-fp8": Recipe(
-        "DeepseekV3ForCausalLM", _V3, layout=layouts.block_fp8, decode=layouts.from_block_fp8, spreads=_CHOICE_BIAS
+        "DeepseekV3ForCausalLM",
+        _V3,
+        vocabularies.deepseek_v3,
+        layout=layouts.block_fp8,
+        decode=layouts.from_block_fp8,
+        spreads=_CHOICE_BIAS,
     ),
-    "glm-4.7-flash": Recipe("Glm4MoeLiteForCausalLM", _SIGMOID, spreads=_CHOICE_BIAS, additions=layouts.deepseek_mtp),
+    "glm-4.7-flash": Recipe(
+        "Glm4MoeLiteForCausalLM", _SIGMOID, vocabularies.glm47, spreads=_CHOICE_BIAS, additions=layouts.deepseek_mtp
+    ),
     "smollm3": Recipe("SmolLM3ForCausalLM", _SMALL | {"num_hidden_layers": 5, "rope_theta": 500.0}),
     "phi3": Recipe(
         "Phi3ForCausalLM",

@@ -112,6 +112,7 @@ DEEPSEEK_V2 = Family(
     standard_fields=standard_fields,
     layer_types=("full_attention",),
     mtp_prefix=mtp_layer,
+    mtp_sign="eh_proj.",
     mtp_loads=False,
     differences=v2_differences,
     sees_ahead=False,

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import ggufsmith
+from ggufsmith.core.reader import read_gguf
 from ggufsmith.pipeline import job
 from ggufsmith.runtime.passes import layers as passes
 from ggufsmith.tuning import lockstep, resources
@@ -92,13 +93,13 @@ def interrupting(monkeypatch, owner, name, after):
     return calls
 
 
-@pytest.mark.parametrize(("name", "effort"), [("gemma3", "tuned"), ("qwen2-moe", "best")])
+@pytest.mark.parametrize(("name", "effort"), [("gemma4-e", "tuned"), ("qwen2-moe", "best")])
 def test_tuning_goes_on_from_the_last_finished_layer(converted, tmp_path, monkeypatch, name, effort):
     def release(folder):
         ggufsmith.release(converted(name), "Q4_0,Q5_0", folder, effort=effort, chunks=8, eval_chunks=1, context=64)
 
     release(tmp_path / "whole")
-    layers = ggufsmith.inspect(converted(name)).metadata[f"{name.replace('-', '')}.block_count"]
+    layers = read_gguf(converted(name)).get(".block_count", int)
     calls = interrupting(monkeypatch, lockstep, "Weights", layers - 1)
     with pytest.raises(KeyboardInterrupt):
         release(tmp_path / "resumed")

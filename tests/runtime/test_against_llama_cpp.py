@@ -59,11 +59,26 @@ def test_divergence_of_quantized_files(llama_cpp, converted, text, tmp_path, pre
     assert 100 * ours.top1 == pytest.approx(number("Same top p:", output), abs=4)
 
 
-@pytest.mark.parametrize("name", ["llama-spm", "gpt2", "granitemoe", "glm-4-9b", "falcon-40b"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "llama-spm",
+        "gpt2",
+        "granitemoe",
+        "glm-4-9b",
+        "falcon-40b",
+        "qwen3-next",
+        "gemma4-e",
+        "gemma4-moe",
+        "gpt-oss-bf16",
+        "deepseek-v3",
+    ],
+)
 def test_the_imatrix(llama_cpp, converted, text, tmp_path, name):
     llama_cpp("imatrix", "-m", converted(name), "-f", text, "-o", tmp_path / "theirs.gguf", *RUN, "-ub", 512)
     ggufsmith.imatrix(converted(name), tmp_path / "ours.gguf", text, chunks=6, context=64)
     ours, theirs = (read_imatrix(tmp_path / f"{side}.gguf") for side in ("ours", "theirs"))
+    theirs = theirs.fitted_to(read_gguf(converted(name)))
     assert ours.entries.keys() - theirs.entries.keys() == {output_name(read_gguf(converted(name)))}
     assert (ours.chunk_count, ours.chunk_size) == (theirs.chunk_count, theirs.chunk_size)
     for key, entry in theirs.entries.items():

@@ -37,7 +37,10 @@ def test_a_token_at_a_time_gives_the_source_s_logits(checkpoint, converted, name
     assert np.array_equal(logits_after(session, IDS), stepped)
 
 
-@pytest.mark.parametrize(("name", "preset"), [("granitemoe", "Q4_K_M"), ("qwen2-moe", "Q8_0"), ("rwkv6", "Q5_0")])
+@pytest.mark.parametrize(
+    ("name", "preset"),
+    [("granitemoe", "Q4_K_M"), ("qwen2-moe", "Q8_0"), ("rwkv6", "Q5_0"), ("qwen3.5-moe", "Q5_0"), ("gemma4-e", "Q8_0")],
+)
 def test_what_is_cached_never_changes_an_answer(converted, tmp_path, name, preset):
     model = read_gguf(ggufsmith.quantize(converted(name), preset, tmp_path / "file").path)
     prompt, used = Prompt(IDS, Sampling(seed=3), 30, ignore_eos=True), Generator(model)
@@ -53,6 +56,16 @@ def test_what_is_cached_never_changes_an_answer(converted, tmp_path, name, prese
         used.complete(replace(prompt, ids=IDS[:20] + IDS), check=leave)
     assert first.ids == used.complete(prompt).ids == fresh.ids
     assert (first.timings.cached_tokens, fresh.timings.cached_tokens) == (30, 0)
+
+
+def test_a_recurrent_model_goes_back_only_to_near_the_end_of_a_prompt(converted):
+    model = read_gguf(converted("qwen3-next"))
+    used = Generator(model)
+    used.complete(Prompt(IDS[:30], Sampling(seed=3), 9, ignore_eos=True))
+    for ids, cached in ((IDS[:27] + IDS, 22), (IDS[:27] + IDS, 69), (IDS[:25] + IDS, 22), (IDS[:10] + IDS, 0)):
+        prompt = Prompt(ids, Sampling(seed=3), 9, ignore_eos=True)
+        answer = used.complete(prompt)
+        assert (answer.ids, answer.timings.cached_tokens) == (Generator(model).complete(prompt).ids, cached)
 
 
 def test_greedy_output_is_transformers(checkpoint):

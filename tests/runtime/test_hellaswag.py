@@ -34,7 +34,7 @@ def test_the_same_tasks_score_as_in_llama_perplexity(llama_cpp, converted, tasks
         )
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gemma3", "rwkv6"])
+@pytest.mark.parametrize("name", ["gpt2", "gemma3", "rwkv6", "qwen3.5-moe", "gemma4-e", "gpt-oss", "deepseek-v3"])
 def test_sharing_the_context_changes_no_choice(converted, tasks, name):
     model, right = read_gguf(converted(name)), 0
     for task in read_tasks(tasks, 20):
