@@ -35,6 +35,10 @@ speed HuggingFaceTB/SmolLM2-135M-Instruct --chunks 1 --context 4096 --jobs eval:
 
 synthetic large && speed "$work/large" --jobs direct:Q4_K_M,convert
 synthetic wide --layers 2 && speed "$work/wide" --chunks 4 --jobs quantize:Q4_K_M,imatrix,eval:Q4_K_M
+for name in $(cd "$here" && python -c 'from layers import MODELS; print(*MODELS)'); do
+    [ -d "$work/$name" ] || python "$here/layers.py" "$name" "$work/$name"
+    speed "$work/$name" --chunks 4 --jobs imatrix,eval:Q4_K_M
+done
 synthetic deep --layers 60 --width 1024 --inner 2816
 (ulimit -d 780000; time ggufsmith release "$work/deep" -t Q4_K_M --chunks 8 --eval-chunks 2 -j 1 -o "$work/capped")
 

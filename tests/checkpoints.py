@@ -138,7 +138,7 @@ _V2_LITE = _LATENT | {"q_lora_rank": None, "n_group": 1, "topk_group": 1, "rope_
 _SIGMOID = _LATENT | {"scoring_func": "sigmoid", "topk_method": "noaux_tc", "num_nextn_predict_layers": 1}
 _V3 = _SIGMOID | {"n_routed_experts": 12, "num_experts_per_tok": 3, "n_group": 4, "topk_group": 2}
 _V3 |= {"rope_parameters": _V2_YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}}
-_CHOICE_BIAS = {"e_score_correction_bias": (0, 0.1)}
+_ROUTED_SPREADS = {"e_score_correction_bias": (0, 0.1), "down_proj": (0, 0.05)}  # so that a near tie matters little
 
 DECODERS = {
     "llama": Recipe("LlamaForCausalLM", _WIDE),
@@ -217,7 +217,7 @@ DECODERS = {
     ),
     "deepseek-v2-lite": Recipe("DeepseekV2ForCausalLM", _V2_LITE, vocabularies.deepseek_v2),
     "deepseek-v3": Recipe(
-        "DeepseekV3ForCausalLM", _V3, vocabularies.deepseek_v3, spreads=_CHOICE_BIAS, additions=layouts.deepseek_mtp
+        "DeepseekV3ForCausalLM", _V3, vocabularies.deepseek_v3, spreads=_ROUTED_SPREADS, additions=layouts.deepseek_mtp
     ),
     "deepseek-v3-fp8": Recipe(
         "DeepseekV3ForCausalLM",
@@ -225,10 +225,10 @@ DECODERS = {
         vocabularies.deepseek_v3,
         layout=layouts.block_fp8,
         decode=layouts.from_block_fp8,
-        spreads=_CHOICE_BIAS,
+        spreads=_ROUTED_SPREADS,
     ),
     "glm-4.7-flash": Recipe(
-        "Glm4MoeLiteForCausalLM", _SIGMOID, vocabularies.glm47, spreads=_CHOICE_BIAS, additions=layouts.deepseek_mtp
+        "Glm4MoeLiteForCausalLM", _SIGMOID, vocabularies.glm47, spreads=_ROUTED_SPREADS, additions=layouts.deepseek_mtp
     ),
     "smollm3": Recipe("SmolLM3ForCausalLM", _SMALL | {"num_hidden_layers": 5, "rope_theta": 500.0}),
     "phi3": Recipe(

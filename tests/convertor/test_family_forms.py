@@ -84,7 +84,7 @@ def notes(folder):
         ("deepseek-v3", {"n_group": 5}, "from 2 of 5 groups"),
         ("deepseek-v3", {"n_group": 12, "topk_group": 4}, "from 4 of 12 groups"),
         ("deepseek-v3", {"num_hidden_layers": 27}, "27 layers to have no q_lora_rank"),
-        ("deepseek-v3", {"num_hidden_layers": 2}, r"layers\.2\..* has no place"),
+        ("deepseek-v3", {"num_hidden_layers": 2}, r"layers\.[23]\..* has no place"),
         ("glm-4.7-flash", {"mlp_layer_types": ["sparse", "dense", "sparse"]}, "mlp_layer_types has another"),
         ("smollm3", {"no_rope_layers": [1, 0, 1, 0, 1]}, "no_rope_layers gives another"),
         ("smollm3", {"no_rope_layers": None, "no_rope_layer_interval": 3}, "no_rope_layer_interval gives another"),

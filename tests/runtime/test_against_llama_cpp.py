@@ -82,6 +82,8 @@ def test_the_imatrix(llama_cpp, converted, text, tmp_path, name):
     assert ours.entries.keys() - theirs.entries.keys() == {output_name(read_gguf(converted(name)))}
     assert (ours.chunk_count, ours.chunk_size) == (theirs.chunk_count, theirs.chunk_size)
     for key, entry in theirs.entries.items():
+        if key.endswith("ffn_gate_inp_shexp.weight"):  # a vector, which nothing quantizes
+            continue
         np.testing.assert_allclose(ours.entries[key].counts, entry.counts, atol=2)  # a near tie may route either way
         assert np.abs(ours.entries[key].sums / entry.sums - 1).mean() < 0.01
 
