@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from ggufsmith.core.errors import InputError
 from ggufsmith.core.progress import show_progress
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 if TYPE_CHECKING:
     from ggufsmith.batching.batch import batch
