@@ -39,7 +39,9 @@ def row(name, speed, peak, unit):
 
 peaks = {n: rate(kernels.spin_tile(n, 20000), lambda n=n: kernels.spin_tile(n, 20000)) for n in (1, 2, 4)}
 memory = np.ones(40_000_000, np.uint64)
-bandwidth, rows, x = rate(memory.nbytes, memory.max), [], rng.standard_normal((528, 4096), np.float32)
+bandwidth = rate(memory.nbytes, memory.max)
+rows = []
+x = rng.standard_normal((528, 4096), np.float32)
 for type in TYPES:
     matrix = cpu.pack(weights(type, 1024, 4096))
     speed = rate(x.size * 1024, lambda matrix=matrix: matrix(x))

@@ -31,7 +31,8 @@ parser.add_argument("--sides", default=f"{PEER},fast,tuned,best", help="of " + "
 parser.add_argument("--threads", type=int, default=2)
 parser.add_argument("--plot", type=Path, help="draw all that the work folder holds for this text")
 args = parser.parse_args()
-length, judged = ("--chunks", 64, "-c", 512), f"{args.text.stem}-{args.chunks}"
+length = ("--chunks", 64, "-c", 512)
+judged = f"{args.text.stem}-{args.chunks}"
 
 
 def made(path, make):

@@ -17,13 +17,15 @@ from ggufsmith.source import CALIBRATION_TEXT
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--jobs", default="vocabulary,tensors,text,batch")
 parser.add_argument("--models", type=int, default=200, help="in the batch")
-args, rng = parser.parse_args(), np.random.default_rng(0)
+args = parser.parse_args()
+rng = np.random.default_rng(0)
 SHORT = ("-c", 32, "--chunks", 2)
 
 
 def tiny_model(path, tokens=300, layers=1):
     """32 wide. A fiftieth of its tokens are special."""
-    texts, merges = list(BYTE_CHARACTERS.values()), []
+    texts = list(BYTE_CHARACTERS.values())
+    merges = []
     for index in range(tokens - 256 - tokens // 50):
         merges.append(f"{texts[97 + index // 26 if index < 676 else 256 + index // 26 - 26]} {chr(97 + index % 26)}")
         texts.append(merges[-1].replace(" ", ""))
@@ -66,7 +68,8 @@ def compare(label, usual, large):
 
 print("| Command | Input | Seconds | At ten times |\n|---|---|---|---|")
 with tempfile.TemporaryDirectory() as scratch:
-    folder, jobs = Path(scratch), args.jobs.split(",")
+    folder = Path(scratch)
+    jobs = args.jobs.split(",")
     for job, label, size in (
         ("vocabulary", "25,000 tokens", {"tokens": 25000}),
         ("tensors", "360 tensors", {"layers": 40}),
@@ -75,7 +78,8 @@ with tempfile.TemporaryDirectory() as scratch:
             models = [tiny_model(folder / f"{n}.gguf", **{k: n * v for k, v in size.items()}) for n in (1, 10)]
             compare(label, *(commands(model, folder / job / model.stem / "out.gguf") for model in models))
     if "text" in jobs:
-        words, model = CALIBRATION_TEXT.read_text("utf-8").split(), "HuggingFaceTB/SmolLM2-135M-Instruct"
+        words = CALIBRATION_TEXT.read_text("utf-8").split()
+        model = "HuggingFaceTB/SmolLM2-135M-Instruct"
         model = ggufsmith.quantize(model, "Q8_0", folder / "real.gguf").path
         for label, text in (
             ("1 MB on one line", " ".join(rng.choice(words, 2_000_000))),

@@ -38,9 +38,13 @@ parser.add_argument("--kld-chunks", type=int, default=0, help="to judge each qua
 parser.add_argument("--keep", type=Path, help="a folder that keeps the models, and each side's files")
 parser.add_argument("--threads", type=int, default=2)
 args = parser.parse_args()
-peers, (first, judge), threads = dict(args.peer), args.peer[0], args.threads
-chunks, scratch = ("--chunks", args.chunks, "-c", args.context), tempfile.TemporaryDirectory(dir=args.keep)
-folder, out = args.keep or Path(scratch.name), Path(scratch.name) / "out.gguf"
+peers = dict(args.peer)
+(first, judge) = args.peer[0]
+threads = args.threads
+chunks = ("--chunks", args.chunks, "-c", args.context)
+scratch = tempfile.TemporaryDirectory(dir=args.keep)
+folder = args.keep or Path(scratch.name)
+out = Path(scratch.name) / "out.gguf"
 
 
 def ours(*arguments):
@@ -152,7 +156,8 @@ def job_convert():
 
 
 def job_direct(preset):
-    sides, whole = {"ggufsmith": ours("quantize", checkpoint(), "-t", preset, "-o", out)}, out.with_name("whole.gguf")
+    sides = {"ggufsmith": ours("quantize", checkpoint(), "-t", preset, "-o", out)}
+    whole = out.with_name("whole.gguf")
     if args.script:
         sides[first] = [script(whole), (judge / "llama-quantize", whole, out, preset, threads)]
     compare(f"checkpoint to {preset}", sides, warm=sorted(checkpoint().glob("*.safetensors")))
@@ -164,7 +169,8 @@ def job_imatrix():
 
 
 def job_eval(preset=None):
-    file, options = model(preset), ("-f", args.text, *chunks)
+    file = model(preset)
+    options = ("-f", args.text, *chunks)
     sides = {"ggufsmith": ours("eval", file, *options)} | {n: [perplexity(p, file, *options)] for n, p in peers.items()}
     compare(f"eval {preset or 'base'}", sides, found(r"(?:perplexity {3,}|PPL.* = )([\d.]+)"), [file])
 
@@ -205,7 +211,8 @@ def job_efforts(preset):
 def served_overhead(file, tokens=32, pairs=30):
     """A streamed request against `run`'s generator. Short turns, since the machine's speed drifts."""
     body = {"prompt": "The", "max_tokens": tokens, "ignore_eos": True, "temperature": 0, "stream": True}
-    generator, ratios = load(file, None, None, "cpu", threads), []
+    generator = load(file, None, None, "cpu", threads)
+    ratios = []
     prompt = Prompt(generator.text_ids("The"), Sampling(0), tokens, [], True)
     serve = list(map(str, ours("serve", file, "--port", 0)[0]))
     with subprocess.Popen(serve, stderr=subprocess.PIPE, text=True) as server:
@@ -220,16 +227,19 @@ def served_overhead(file, tokens=32, pairs=30):
 
 def job_generate(preset):
     """Tokens a second. The sides take turns."""
-    file, tokens, rates = model(preset), 128, {name: [] for name in ("ggufsmith", *peers)}
+    file = model(preset)
+    tokens = 128
+    rates = {name: [] for name in ("ggufsmith", *peers)}
     (command,) = ours("run", file, "-p", "The", "-n", tokens, "--ignore-eos", "--temp", 0, "--json", "-q")
     for _ in range(REPEATS):
         rates["ggufsmith"].append((tokens - 1) / json.loads(run(*command).output)["timings"]["generation_seconds"])
         for name, programs in peers.items():
             output = run(programs / "llama-bench", "-m", file, "-t", threads, "-p", 0, "-n", tokens, "-r", 1).output
             rates[name].append(float(re.search(r"tg\d+ +\| +([\d.]+)", output)[1]))
-    rates, added = {name: median(values) for name, values in rates.items()}, served_overhead(file)
+    rates = {name: median(values) for name, values in rates.items()}
+    added = served_overhead(file)
     for name, rate in rates.items():
-        note = f"{rate:.1f} tokens/s" + f"; served {added:+.1%}" * (name == "ggufsmith")
+        note = f"{rate:.1f} tokens/s" + (f"; served {added:+.1%}" if name == "ggufsmith" else "")
         print(
             f"| generate {preset} | {name} | {tokens / rate:.1f} | {rates['ggufsmith'] / rate:.2f} | | {note} |",
             flush=True,

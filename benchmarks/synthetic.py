@@ -9,14 +9,16 @@ import torch
 from huggingface_hub import hf_hub_download
 from safetensors.torch import save_file
 
-TOKENIZER, VOCABULARY = "HuggingFaceTB/SmolLM2-135M-Instruct", 49152
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCABULARY = 49152
 _POOL = 1 << 22  # weights are runs of this many draws, from random starts
 
 
 def write_checkpoint(folder: Path, layers: int, width: int, inner: int) -> Path:
     torch.manual_seed(0)
     draws = (torch.distributions.StudentT(4).sample((_POOL,)) * 0.5 / width**0.5).bfloat16()
-    pool, index = draws.repeat(width * max(inner, VOCABULARY) // _POOL + 2), {}
+    pool = draws.repeat(width * max(inner, VOCABULARY) // _POOL + 2)
+    index = {}
 
     def save(name, shapes):
         tensors = {

@@ -32,8 +32,8 @@ parser.add_argument("--threads", type=int, default=2)
 args = parser.parse_args()
 
 
-def as_any_other(linears, inputs, route, writes_residual=False):
-    return Site(linears, inputs, route)
+def as_any_other(linears, inputs, route, is_last=False, writes_residual=False):
+    return Site(linears, inputs, route, is_last)
 
 
 trials = gptq._trials
@@ -55,8 +55,10 @@ TECHNIQUES = [
 ]
 
 with use_machine(args.threads, "cpu"), tempfile.TemporaryDirectory() as scratch:
-    model, files = weights_of(open_source(args.model, None), full_precision=True), []
-    chunks, request = chunks_for(model, args.calibration, 512, 32), Request(find_preset(args.preset))
+    model = weights_of(open_source(args.model, None), full_precision=True)
+    files = []
+    chunks = chunks_for(model, args.calibration, 512, 32)
+    request = Request(find_preset(args.preset))
     for index, (_, effort, _) in enumerate(TECHNIQUES):
         job = Job(model, effort, Saved(Path(scratch)), chunks)
         design = job.design(request)  # the rows of `best` share one backward pass, and so one allocation

@@ -72,7 +72,8 @@ def convert_checkpoint(
     folders = Folders(tuple(dict.fromkeys((location.folder, base.folder))))
     with blame(f"{folders.file('config.json')}: a value is of the wrong kind", *MALFORMED):
         found = recognise(folders.holding("config.json"))
-        family, purpose = found.family, read_purpose(folders, location.name, found.family, found.config)
+        family = found.family
+        purpose = read_purpose(folders, location.name, found.family, found.config)
         found = replace(found, config=found.config.changed({"is_reranker": purpose.pooling == PoolingType.RANK}))
         _architecture_keys(found, purpose, found.config)  # these two only for what they refuse
         _differences(found, purpose, found.config)
@@ -87,7 +88,8 @@ def convert_checkpoint(
         for place in dict.fromkeys((location, base)):
             fetch_weights(place)
         read = _read_weights(source, base.folder, found, purpose, adapter, mtp)
-    tokenizer, tensors = read_tokenizer(source, folders, family, purpose, read.config), read.tensors
+    tokenizer = read_tokenizer(source, folders, family, purpose, read.config)
+    tensors = read.tensors
     answers = None
     if purpose.pooling == PoolingType.RANK and not (family.is_encoder or purpose.has_classifier):
         answers = ranking.answer_ids(purpose, tokenizer.vocabulary, read.config)
@@ -137,9 +139,10 @@ def _differences(found: Recognised, purpose: Purpose, config: Config) -> list[Di
 def _read_weights(
     source: str, folder: Path, found: Recognised, purpose: Purpose, adapter: Config | None, mtp: bool | None
 ) -> _Weights:
-    family, config = found.family, found.config
+    family = found.family
+    config = found.config
     files = [folder / name for name in weight_files(folder)]
-    checkpoint = Checkpoint(files, source, (*family.prefixes, *WRAPPER_PREFIXES * found.text_only))
+    checkpoint = Checkpoint(files, source, (*family.prefixes, *(WRAPPER_PREFIXES if found.text_only else ())))
     refuse_quantized(config, {name: stored.dtype for name, stored in checkpoint.left.items()})
     has_fp8 = any(stored.dtype.startswith("F8") for stored in checkpoint.left.values())
     fp8.apply_scales(checkpoint, config)

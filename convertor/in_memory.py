@@ -34,7 +34,8 @@ def convert_in_memory(given: Any, adapter_base: str | None, mtp: bool | None) ->
     model, tokenizer = given if isinstance(given, tuple) and len(given) == 2 else (given, None)
     if not (hasattr(model, "save_pretrained") and hasattr(model, "config")):
         raise InputError(f"a model is a path, a hub id, or a transformers or PEFT model, not {type(model).__name__}")
-    loaded_from, is_adapted = str(model.config.name_or_path), hasattr(model, "merge_and_unload")
+    loaded_from = str(model.config.name_or_path)
+    is_adapted = hasattr(model, "merge_and_unload")
     try:
         origin = locate(loaded_from) if loaded_from else None
     except InputError:
@@ -43,7 +44,7 @@ def convert_in_memory(given: Any, adapter_base: str | None, mtp: bool | None) ->
         raise InputError("the model's own folder is not to be found, so give its tokenizer too: (model, tokenizer)")
 
     scratch = _Scratch()
-    folder = scratch.path / ((origin.name if origin else model.config.model_type) + "-lora" * is_adapted)
+    folder = scratch.path / ((origin.name if origin else model.config.model_type) + ("-lora" if is_adapted else ""))
     folder.mkdir()
     if origin:
         _copy_beside(origin.folder, folder, has_tokenizer=tokenizer is not None)

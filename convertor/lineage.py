@@ -33,8 +33,11 @@ class Lineage:
 
 def lineage_of(conversion: Conversion) -> Lineage:
     """A checkpoint has the licence and its files from the nearest ancestor that has them, unless it states another."""
-    place, parent = conversion.location, None if conversion.base == conversion.location else conversion.base
-    fields, files, bases = read_card(place.folder / "README.md")[0], licence_files(place.folder), _stated_bases(place)
+    place = conversion.location
+    parent = None if conversion.base == conversion.location else conversion.base
+    fields = read_card(place.folder / "README.md")[0]
+    files = licence_files(place.folder)
+    bases = _stated_bases(place)
     for generation in range(_MOST_ANCESTORS):
         is_complete = "license" in fields and bool(files)
         if is_complete and (generation or (bases and not parent) or place.hub_id):
@@ -42,7 +45,9 @@ def lineage_of(conversion: Conversion) -> Lineage:
         if (ancestor := parent or _parent(place, "license" in fields)) is None:
             break
         bases = [ancestor.hub_id] if ancestor.hub_id and not generation else bases
-        place, parent, theirs = ancestor, None, read_card(ancestor.folder / "README.md")[0]
+        place = ancestor
+        parent = None
+        theirs = read_card(ancestor.folder / "README.md")[0]
         if fields.get("license", theirs.get("license")) != theirs.get("license"):
             break
         fields = {key: theirs[key] for key in (*LICENCE_FIELDS, *_INHERITED) if key in theirs} | fields

@@ -66,7 +66,7 @@ def fetch_weights(location: Location) -> None:
         choices = [[name] for name in adapter.WEIGHTS]
     else:
         index = folder / f"{STANDARD_NAMES[0]}.index.json"
-        choices = [[STANDARD_NAMES[0]]] * (not index.exists()) + [weight_files(folder), [STANDARD_NAMES[1]]]
+        choices = ([[STANDARD_NAMES[0]]] if not index.exists() else []) + [weight_files(folder), [STANDARD_NAMES[1]]]
         choices += [[pattern] for pattern in OTHER_PATTERNS]
     for names in choices:
         if not all((folder / name).exists() for name in names):

@@ -84,7 +84,8 @@ def decoder_keys(config: Config, partial_rope: bool = False, square: bool = Fals
 
 
 def expert_keys(config: Config) -> Keys:
-    count, used = expert_count(config), config.size("num_experts_per_tok")
+    count = expert_count(config)
+    used = config.size("num_experts_per_tok")
     if used > count:
         config.refuse(f"num_experts_per_tok is {used}, of only {count} experts")
     return {"expert_count": count, "expert_used_count": used}
@@ -106,12 +107,13 @@ def ignored_window(config: Config) -> list[Difference]:
 def tanh_gelu(config: Config, key: str) -> list[Difference]:
     config.require(key, "gelu", *TANH_GELUS)
     exact = config.get(key, "gelu") == "gelu"
-    return [Difference("llama.cpp computes GELU in its tanh form", {key: "gelu_pytorch_tanh"})] * exact
+    return [Difference("llama.cpp computes GELU in its tanh form", {key: "gelu_pytorch_tanh"})] if exact else []
 
 
 def embeddings(config: Config, checkpoint: Checkpoint, name: str, head_name: str = "lm_head.weight") -> Tensors:
     """A tied head is left out, whichever of the two names it was saved under."""
-    shape, tied = (config.size("vocab_size"), config.size("hidden_size")), config.get("tie_word_embeddings")
+    shape = (config.size("vocab_size"), config.size("hidden_size"))
+    tied = config.get("tie_word_embeddings")
     table = checkpoint.take(checkpoint.first_of(name, head_name) if tied else name, *shape)
     yield "token_embd.weight", table
     if not tied or head_name in checkpoint:
@@ -195,8 +197,10 @@ def attention(*, permute: bool = False, output_bias: bool = True, qk_norm: bool 
     """
 
     def tensors(config: Config, checkpoint: Checkpoint, layer: str) -> Tensors:
-        (count, kv_count, size), width = heads(config), config.size("hidden_size")
-        bias, layer = config.get("attention_bias"), layer + "self_attn."
+        (count, kv_count, size) = heads(config)
+        width = config.size("hidden_size")
+        bias = config.get("attention_bias")
+        layer = layer + "self_attn."
         projections = config.get("qkv_parts", "qkv")
         query_rows = 2 * count * size if gated else count * size
         for part in projections:
@@ -217,7 +221,9 @@ def mlp(
     sources = sources or ("gate_proj", "up_proj", "down_proj")
 
     def tensors(config: Config, checkpoint: Checkpoint, layer: str) -> Tensors:
-        width, inner, bias = config.size("hidden_size"), config.size(size), biased and config.get("mlp_bias")
+        width = config.size("hidden_size")
+        inner = config.size(size)
+        bias = biased and config.get("mlp_bias")
         shapes = {"gate": (inner, width), "up": (inner, width)} if len(sources) == 3 else {"up": (2 * inner, width)}
         for source, (part, (rows, columns)) in zip(sources, (shapes | {"down": (width, inner)}).items(), strict=True):
             yield from linear(checkpoint, f"{layer}{module}.{source}", f"ffn_{part}{suffix}", rows, columns, bias)

@@ -48,7 +48,8 @@ def read_purpose(folders: Folders, name: str, family: Family, config: Config) ->
     if not purpose.generates and purpose.pooling != PoolingType.RANK:
         return purpose
     front, title = read_card(folders.file("README.md"))
-    has_classifier, is_encoder = "SequenceClassification" in str(config.get("architectures")), family.is_encoder
+    has_classifier = "SequenceClassification" in str(config.get("architectures"))
+    is_encoder = family.is_encoder
     tagged = front.get("pipeline_tag") == "text-ranking"
     named = family.architecture in _RANKING_DECODERS and bool(_QWEN_RERANKER.search(f"{name} {title}"))
     if is_encoder and has_classifier and tagged and len(config.section("id2label").values or "ab") != 1:
@@ -67,7 +68,8 @@ def read_purpose(folders: Folders, name: str, family: Family, config: Config) ->
 
 
 def _from_modules(folder: Path) -> Purpose:
-    path, purpose = folder / "modules.json", Purpose()
+    path = folder / "modules.json"
+    purpose = Purpose()
     if not path.exists():
         return purpose
     with blame(path, *MALFORMED, RecursionError):

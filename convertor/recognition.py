@@ -48,7 +48,8 @@ def recognise(folder: Path) -> Recognised:
         raise Unsupported(f"{path}: No such file, so this is not a Hugging Face checkpoint")
     config = Config(read_json(path), str(path), folder)
     stated = set(config.values)
-    model_type, classes = str(config.get("model_type")), config.get("architectures", [])
+    model_type = str(config.get("model_type"))
+    classes = config.get("architectures", [])
     name = str(classes[0] if isinstance(classes, list) and classes else "")
     if text_only := model_type in WRAPPERS:
         text = config.section("text_config") if config.get("text_config") else config
@@ -57,7 +58,9 @@ def recognise(folder: Path) -> Recognised:
             inner = WRAPPERS[model_type]
         outer = {key: config.get(key) for key in _OUTER if config.get(key)}
         config = config.changed({**text.values, **outer, "model_type": inner}, replace=True)
-        model_type, name, stated = str(config.get("model_type")), "", set(text.values)
+        model_type = str(config.get("model_type"))
+        name = ""
+        stated = set(text.values)
 
     family = FAMILIES.get(model_type)
     if family is None or (name and name.lower() not in map(str.lower, family.classes)):

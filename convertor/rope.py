@@ -34,7 +34,8 @@ def rope_settings(config: Config) -> tuple[str, Config]:
 
 def _stated(config: Config) -> Config:
     """People add the older `rope_scaling` to a config that has `rope_parameters`, and mean its base to stay."""
-    newer, older = config.section("rope_parameters"), config.section("rope_scaling")
+    newer = config.section("rope_parameters")
+    older = config.section("rope_scaling")
     kinds = {s.get("rope_type", s.get("type")) for s in (newer, older)} - {None, "default", "mrope"}
     if len(kinds) > 1:
         config.refuse(f"rope_parameters and rope_scaling disagree: {' and '.join(sorted(map(str, kinds)))}")

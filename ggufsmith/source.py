@@ -130,7 +130,8 @@ def chunks_for(
     if context is None:
         positions = model.tensors.get("position_embd.weight")
         context = min(CONTEXT, positions.rows) if positions else CONTEXT
-    tokenizer, budget = Tokenizer(model), budget if count is None else None
+    tokenizer = Tokenizer(model)
+    budget = budget if count is None else None
     texts = texts_in(path, model, tokenizer, parse_special, budget and max(budget, context))
     chunks = cut_chunks(tokenizer, texts, path, context, count, framed=not generates(model))
     if budget and chunks.size > max(budget, context):

@@ -70,7 +70,8 @@ def _recoded(label: str, tensor: Tensor, type: Type, importance: Floats | None) 
     height = tensor.rows if importance is None else tensor.rows // len(importance)
 
     def read(rows: slice) -> Bytes:
-        data, parts = tensor.read(rows), []
+        data = tensor.read(rows)
+        parts = []
         for expert in range(rows.start // height, (rows.stop - 1) // height + 1):
             part = data[max(0, expert * height - rows.start) : (expert + 1) * height - rows.start]
             with blame(label, OverflowError):

@@ -25,7 +25,8 @@ def keys(config: Config) -> Keys:
 
 
 def block(config: Config, checkpoint: Checkpoint, layer: str) -> Tensors:
-    width, inner = config.size("hidden_size"), config.size("intermediate_size")
+    width = config.size("hidden_size")
+    inner = config.size("intermediate_size")
     for source, target, *shape in (
         *((f"attention.self.{name}", f"attn_{name[0]}", width, width) for name in ("query", "key", "value")),
         ("attention.output.dense", "attn_output", width, width),
@@ -38,7 +39,8 @@ def block(config: Config, checkpoint: Checkpoint, layer: str) -> Tensors:
 
 
 def tensors(config: Config, checkpoint: Checkpoint, head: tuple[str, str]) -> Tensors:
-    width, first = config.size("hidden_size"), config.get("first_position", 0)
+    width = config.size("hidden_size")
+    first = config.get("first_position", 0)
     words, positions, types = (
         checkpoint.take(f"embeddings.{name}_embeddings.weight", config.size(rows), width)
         for name, rows in (
@@ -58,7 +60,7 @@ def tensors(config: Config, checkpoint: Checkpoint, head: tuple[str, str]) -> Te
 
 def differences(config: Config) -> list[Difference]:
     types = Difference("llama.cpp gives every token type 0, even in the second text of a pair")
-    return parts.tanh_gelu(config, "hidden_act") + [types] * (config.size("type_vocab_size") > 1)
+    return parts.tanh_gelu(config, "hidden_act") + ([types] if config.size("type_vocab_size") > 1 else [])
 
 
 _HEADS = ("Model", "ForMaskedLM", "ForPreTraining", "ForSequenceClassification")

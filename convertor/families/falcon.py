@@ -46,7 +46,8 @@ def keys(config: Config) -> Keys:
 
 
 def block(config: Config, checkpoint: Checkpoint, layer: str) -> Tensors:
-    (count, kv_count, size), width = parts.heads(config), config.size("hidden_size")
+    (count, kv_count, size) = parts.heads(config)
+    width = config.size("hidden_size")
     norms = (
         {"attn_norm": "ln_mlp", "attn_norm_2": "ln_attn"}
         if config.get("two_norms")

@@ -34,7 +34,8 @@ def tensors(config: Config, checkpoint: Checkpoint, qk_norm: bool, wide_query_de
     count, _, size = parts.heads(config)
     if config.size("num_hidden_layers") == wide_query_depth:
         size = config.size("hidden_size") // count
-    query, gain = "attn_q_norm." if qk_norm else "attn_q.", (size / config.real("query_pre_attn_scalar")) ** 0.5
+    query = "attn_q_norm." if qk_norm else "attn_q."
+    gain = (size / config.real("query_pre_attn_scalar")) ** 0.5
     attention = parts.attention(output_bias=False, qk_norm=qk_norm)
     for name, tensor in parts.decoder(NORMS, attention, parts.mlp())(config, checkpoint):
         if name == "output.weight" and not qk_norm:

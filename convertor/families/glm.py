@@ -34,10 +34,12 @@ def chatglm_fields(config: Config) -> dict[str, Any]:
 
 
 def fused_attention(config: Config, checkpoint: Checkpoint, layer: str) -> Tensors:
-    (count, kv_count, size), width = parts.heads(config), config.size("hidden_size")
+    (count, kv_count, size) = parts.heads(config)
+    width = config.size("hidden_size")
     if not config.get("multi_query_attention"):
         config.refuse("multi_query_attention is off, as in no published ChatGLM3 or GLM-4")
-    rows, layer = (count + 2 * kv_count) * size, layer + "self_attention."
+    rows = (count + 2 * kv_count) * size
+    layer = layer + "self_attention."
     yield from parts.linear(checkpoint, layer + "query_key_value", "attn_qkv", rows, width, config.get("add_qkv_bias"))
     yield from parts.linear(checkpoint, layer + "dense", "attn_output", width, width)
 

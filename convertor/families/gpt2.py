@@ -27,7 +27,8 @@ def keys(config: Config) -> Keys:
 
 
 def block(config: Config, checkpoint: Checkpoint, layer: str) -> Tensors:
-    width, inner = config.size("hidden_size"), config.size("intermediate_size")
+    width = config.size("hidden_size")
+    inner = config.size("intermediate_size")
     yield from parts.layer_norm(config, checkpoint, layer + "ln_1", "attn_norm")
     yield from parts.layer_norm(config, checkpoint, layer + "ln_2", "ffn_norm")
     for source, target, rows, columns in (

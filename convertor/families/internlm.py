@@ -27,7 +27,8 @@ def first_fields(config: Config) -> dict[str, Any]:
 
 def attention(config: Config, checkpoint: Checkpoint, layer: str) -> Tensors:
     config.require("bias", False)
-    (count, kv_count, size), width = parts.heads(config), config.size("hidden_size")
+    (count, kv_count, size) = parts.heads(config)
+    width = config.size("hidden_size")
     grouped = checkpoint.take(layer + "attention.wqkv.weight", (count + 2 * kv_count) * size, width)
     for part, tensor in zip("qkv", ungroup_qkv(grouped, kv_count, size), strict=True):
         yield f"attn_{part}.weight", tensor if part == "v" else pair_rope_halves(tensor, size)

@@ -9,7 +9,8 @@ from ggufsmith.convertor.weights.checkpoint import Checkpoint
 
 
 def attention(config: Config, checkpoint: Checkpoint, layer: str) -> Tensors:
-    (count, kv_count, size), width = parts.heads(config), config.size("hidden_size")
+    (count, kv_count, size) = parts.heads(config)
+    width = config.size("hidden_size")
     yield from parts.linear(checkpoint, layer + "self_attn.qkv_proj", "attn_qkv", (count + 2 * kv_count) * size, width)
     yield from parts.linear(checkpoint, layer + "self_attn.o_proj", "attn_output", width, count * size)
 

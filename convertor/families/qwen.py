@@ -43,7 +43,8 @@ _QWEN3_VL |= {"max_position_embeddings": 128000}
 _SHARED_SIZE = "shared_expert_intermediate_size"
 _SHARED = parts.mlp(module="mlp.shared_expert", suffix="_shexp", size=_SHARED_SIZE)
 _EXPERTS = parts.experts("moe_intermediate_size")
-_BIASED, _NORMED = parts.attention(output_bias=False), parts.attention(output_bias=False, qk_norm=True)
+_BIASED = parts.attention(output_bias=False)
+_NORMED = parts.attention(output_bias=False, qk_norm=True)
 WITH_SHARED_EXPERT = (_EXPERTS, _SHARED, shared_gate)
 STILL_PAIRS = Difference("llama.cpp does not turn the slowest few pairs of its interleaved rope")
 _COMMON = {**parts.LLAMA_DEFAULTS, "vocab_size": 151936, "max_position_embeddings": 32768, "use_sliding_window": False}

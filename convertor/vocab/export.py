@@ -45,7 +45,8 @@ def tokenizer_keys(vocabulary: Vocabulary, settings: Settings, config: Config, s
 
 def _roles(vocabulary: Vocabulary, settings: Settings, config: Config, stops: list[int]) -> dict[str, int]:
     """The id for each role. What the tokenizer does comes first, then what it names, then the config."""
-    ids, roles = vocabulary.ids, {}
+    ids = vocabulary.ids
+    roles = {}
     if lost := {vocabulary.bos, vocabulary.eos} - {None, *vocabulary.tokens}:
         config.refuse(f"the tokenizer adds the token {lost.pop()} to every text, and it has no embedding row")
     done = {**vocabulary.roles, "eos": next(iter(stops), None)}

@@ -31,7 +31,8 @@ def _specials(vocab: dict[str, int], *texts: str) -> list[Json]:
 def spec_from_merges(path: Path, settings: Settings) -> Json:
     """GPT-2's vocab.json and merges.txt."""
     lines = read_text(path.with_name("merges.txt")).split("\n")
-    vocab, end = read_json(path), "<|endoftext|>"
+    vocab = read_json(path)
+    end = "<|endoftext|>"
     prefix_space = bool(settings.values.get("add_prefix_space"))
     spec: Json = {
         "model": {"type": "BPE", "vocab": vocab, "merges": [m for m in lines if m and m[:8] != "#version"]},
@@ -73,9 +74,12 @@ def vocabulary_from_spec(spec: Json, path: Path, settings: Settings, rows: int) 
         raise ValueError(f"llama.cpp has no {kind} tokenizer")
     reading = _READERS[kind](spec, settings)
     ids = {text: i for i, (text, _) in enumerate(model["vocab"])} if kind == "Unigram" else model["vocab"]
-    added, limits, keys = added_tokens(spec, settings, ids, reading.unknown), dict(reading.limits), dict(reading.keys)
+    added = added_tokens(spec, settings, ids, reading.unknown)
+    limits = dict(reading.limits)
+    keys = dict(reading.keys)
     if reading.model == "llama":
-        space_prefix, spelled = bool(keys["add_space_prefix"]), added
+        space_prefix = bool(keys["add_space_prefix"])
+        spelled = added
         added = {index: printable(token, reading.tokens.get(index), space_prefix) for index, token in spelled.items()}
         if changed := {index: token for index, token in added.items() if token != spelled[index]}:
             limits = {"added tokens that spell a space as \u2581": partial(_respell, changed), **limits}
@@ -86,7 +90,8 @@ def vocabulary_from_spec(spec: Json, path: Path, settings: Settings, rows: int) 
 
     merges = model.get("merges", [])
     if len(tokens) < len(every_token):
-        limits, merges = {LEFT_OUT: partial(_keep_only, tokens), **limits}, _merges_within(merges, tokens)
+        limits = {LEFT_OUT: partial(_keep_only, tokens), **limits}
+        merges = _merges_within(merges, tokens)
     if reading.model in ("gpt2", "gemma4"):
         keys["merges"] = [f"{left} {right}" for left, right in merges]
     if any(token[flag] for token in spec["added_tokens"] for flag in PLAIN_MATCHING):
@@ -104,7 +109,8 @@ def vocabulary_from_spec(spec: Json, path: Path, settings: Settings, rows: int) 
         limits["a text with no BOS before it"] = lambda s: s.update(post_processor=framing(before, after))
     bos, eos = (next(iter(side), None) for side in (before, after))
     roles = {} if reading.unknown is None else {"unk": reading.unknown}
-    encoder, pairs = partial(source_encoder, path, spec, limits), partial(source_pair_encoder, path, spec, limits, ())
+    encoder = partial(source_encoder, path, spec, limits)
+    pairs = partial(source_pair_encoder, path, spec, limits, ())
     return Vocabulary(reading.model, tokens, keys, bos, eos, list(limits), encoder, roles, pairs, differences)
 
 
@@ -113,7 +119,8 @@ def _reframe(spec: Json, settings: Settings, ids: dict[str, int]) -> list[Differ
 
     A `false` counts only for BOS, and not under a class that no version of transformers lets it act on.
     """
-    sides, differences = dict(zip(("bos", "eos"), frame_of(spec), strict=True)), []
+    sides = dict(zip(("bos", "eos"), frame_of(spec), strict=True))
+    differences = []
     is_generic = str(settings.values.get("tokenizer_class")).startswith(("PreTrainedTokenizer", "TokenizersBackend"))
     for role, side in sides.items():
         flag = settings.values.get(f"add_{role}_token")

@@ -28,7 +28,8 @@ def _read(path: Path) -> ModelProto:
 
 def spec_from_fairseq(path: Path) -> Json:
     """XLM-RoBERTa's Unigram model. fairseq puts four specials in place of its three, and a mask after the rest."""
-    proto, first = _read(path), ["<s>", "<pad>", "</s>", "<unk>"]
+    proto = _read(path)
+    first = ["<s>", "<pad>", "</s>", "<unk>"]
     if proto.trainer_spec.model_type != TrainerSpec.UNIGRAM:
         raise InputError(f"{path}: only a Unigram model is supported under this name")
     vocab = [*([text, 0.0] for text in first), *([p.piece, p.score] for p in proto.pieces[3:]), ["<mask>", 0.0]]
@@ -44,7 +45,8 @@ def spec_from_fairseq(path: Path) -> Json:
 
 def vocabulary_from_model(path: Path, settings: Settings, rows: int) -> Vocabulary:
     proto = _read(path)
-    trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
+    trainer = proto.trainer_spec
+    normalizer = proto.normalizer_spec
     if trainer.model_type != TrainerSpec.BPE or not trainer.byte_fallback:
         raise InputError(f"{path}: only SentencePiece's BPE model with byte fallback is supported")
 
@@ -68,10 +70,12 @@ def vocabulary_from_model(path: Path, settings: Settings, rows: int) -> Vocabula
         index = ids.get(settings.roles.get(role, ""), own)
         return index if settings.values.get(f"add_{role}_token", by_default) and index >= 0 else None
 
-    bos, eos = added("bos", settings.dialect.add_bos, trainer.bos_id), added("eos", False, trainer.eos_id)
+    bos = added("bos", settings.dialect.add_bos, trainer.bos_id)
+    eos = added("eos", False, trainer.eos_id)
 
     def encoder(without: Collection[str]) -> Encoder:
-        edited, kept = copy.deepcopy(proto), tokens if LEFT_OUT in without else every_token
+        edited = copy.deepcopy(proto)
+        kept = tokens if LEFT_OUT in without else every_token
         edited.normalizer_spec.add_dummy_prefix = space_prefix
         if _NORMALISATION in without:
             edited.normalizer_spec.precompiled_charsmap = b""

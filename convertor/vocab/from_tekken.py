@@ -34,7 +34,8 @@ def spec_from_tekken(path: Path) -> tuple[Json, str]:
     """With its chat template."""
     stored = read_json(path)
     config = stored["config"]
-    first, end = int(config["default_num_special_tokens"]), int(config["default_vocab_size"])
+    first = int(config["default_num_special_tokens"])
+    end = int(config["default_vocab_size"])
     if first > _MOST_SPECIALS:
         raise ValueError(f"it claims {first} special tokens")
     listed = {entry["rank"]: entry["token_str"] for entry in stored.get("special_tokens") or ()}

@@ -53,7 +53,8 @@ class Settings:
                 older = folders.merged_json("added_tokens.json")
                 added = {int(index): {"content": text} for text, index in older.items()}
             roles = {role: _text(values[f"{role}_token"]) for role in _ROLES if values.get(f"{role}_token")}
-            special, variables = set(roles.values()), _variables(values)
+            special = set(roles.values())
+            variables = _variables(values)
             for key in ("additional_special_tokens", "extra_special_tokens"):
                 more = values.get(key) or []
                 special.update(map(_text, more.values() if isinstance(more, dict) else more))

@@ -65,7 +65,8 @@ def frame_of(spec: Json) -> tuple[list[int], list[int]]:
                 else:
                     side += step["special_tokens"][item["SpecialToken"]["id"]]["ids"]
         elif step["type"] != "ByteLevel":  # BERT's and RoBERTa's
-            before, after = [step["cls"][1]], [step["sep"][1]]
+            before = [step["cls"][1]]
+            after = [step["sep"][1]]
     return before, after
 
 

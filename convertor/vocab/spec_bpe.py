@@ -52,7 +52,9 @@ def read_bpe(spec: Json, settings: Settings) -> Reading:
 
 
 def _byte_level(spec: Json, settings: Settings) -> Reading:
-    model, splits, limits = spec["model"], steps_of(spec["pre_tokenizer"]), Limits()
+    model = spec["model"]
+    splits = steps_of(spec["pre_tokenizer"])
+    limits = Limits()
     pre = pre_name(splits, bool(model.get("ignore_merges")))
     if normalizers := steps_of(spec.get("normalizer")):
         limits[normalisation(normalizers)] = lambda s: s.update(normalizer=None)
@@ -83,12 +85,14 @@ def _gemma4(reading: Reading, ids: dict[str, int]) -> Reading:
 
 
 def _sentencepiece(spec: Json) -> Reading:
-    model, normalizers = spec["model"], steps_of(spec.get("normalizer"))
+    model = spec["model"]
+    normalizers = steps_of(spec.get("normalizer"))
     if not model.get("byte_fallback"):
         raise ValueError("its BPE has neither byte-level tokens nor byte fallback")
     match splits := steps_of(spec.get("pre_tokenizer")):
         case [] | [{"type": "Split", "pattern": {"String": " "}}] if _REPLACE in normalizers:  # no space is left
-            space_prefix, splits = _PREPEND in normalizers, []
+            space_prefix = _PREPEND in normalizers
+            splits = []
         case [{"type": "Metaspace", "replacement": replacement} as step] if replacement == SPACE:
             space_prefix = bool(step.get("add_prefix_space", True) and step.get("prepend_scheme") != "never")
         case _:
@@ -99,7 +103,7 @@ def _sentencepiece(spec: Json) -> Reading:
 
     def prefix_always(edited: Json) -> None:
         edited["pre_tokenizer"] = None
-        normalise_with(lambda steps: steps + [_PREPEND] * space_prefix + [_REPLACE], edited)
+        normalise_with(lambda steps: steps + ([_PREPEND] if space_prefix else []) + [_REPLACE], edited)
 
     limits: Limits = {}
     if others := [step for step in normalizers if step not in (_PREPEND, _REPLACE)]:

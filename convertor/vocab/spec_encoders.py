@@ -18,10 +18,12 @@ def _replace(pattern: str, content: str) -> Json:
 
 
 def read_wordpiece(spec: Json, settings: Settings) -> Reading:
-    model, stages = spec["model"], [*steps_of(spec.get("normalizer")), *steps_of(spec.get("pre_tokenizer"))]
+    model = spec["model"]
+    stages = [*steps_of(spec.get("normalizer")), *steps_of(spec.get("pre_tokenizer"))]
     if [stage["type"] for stage in stages] != ["BertNormalizer", "BertPreTokenizer"]:
         raise ValueError("llama.cpp runs WordPiece only with BERT's normalizer and pre-tokenizer")
-    bert, mark = stages[0], model.get("continuing_subword_prefix", "##")
+    bert = stages[0]
+    mark = model.get("continuing_subword_prefix", "##")
     lowercase = bool(settings.values.get("do_lower_case", bert["lowercase"]))
     strip_accents = lowercase if bert.get("strip_accents") is None else bool(bert["strip_accents"])
     bert["lowercase"] = lowercase = lowercase or settings.lowercase
@@ -29,7 +31,7 @@ def read_wordpiece(spec: Json, settings: Settings) -> Reading:
 
     def as_llama_cpp(edited: Json) -> None:
         before = [_replace(r"[\x0b\x0c\u0085]", " ")]
-        after = [_replace(r"[\p{M}\u1160-\u11ff]", "")] * strip_accents
+        after = [_replace(r"[\p{M}\u1160-\u11ff]", "")] if strip_accents else []
         middle = bert | {"clean_text": True, "handle_chinese_chars": True}
         edited["normalizer"] = {"type": "Sequence", "normalizers": [*before, middle, *after]}
 
@@ -48,7 +50,8 @@ def read_wordpiece(spec: Json, settings: Settings) -> Reading:
 
 
 def read_unigram(spec: Json, settings: Settings) -> Reading:
-    model, splits = spec["model"], steps_of(spec.get("pre_tokenizer"))
+    model = spec["model"]
+    splits = steps_of(spec.get("pre_tokenizer"))
     if model.get("byte_fallback") or [s["type"] for s in splits] not in (
         ["Metaspace"],
         ["WhitespaceSplit", "Metaspace"],
@@ -61,7 +64,8 @@ def read_unigram(spec: Json, settings: Settings) -> Reading:
     def as_sentencepiece(edited: Json) -> None:
         spaces = {"type": "Split", "pattern": {"String": " "}, "behavior": "Removed", "invert": False}
         prefix = {"type": "Prepend", "prepend": " "}
-        edited[CHARACTER_MAP], edited["pre_tokenizer"] = table or "", spaces
+        edited[CHARACTER_MAP] = table or ""
+        edited["pre_tokenizer"] = spaces
         edited["normalizer"] = {
             "type": "Sequence",
             "normalizers": [prefix, _replace(r" +\z", ""), _replace(" +", " " + SPACE)],

@@ -7,9 +7,13 @@ from ggufsmith.core.vocabulary import DEEPSEEK_LETTERS
 
 # The patterns as publishers' tokenizer.json files spell them.
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_ENDING, _LEAD, _SPACES = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?", r"\s*[\r\n]+|\s+(?!\S)|\s+"
-_DIGIT, _DIGITS = r"\p{N}", r"\p{N}{1,3}"
-_UPPER, _LOWER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
+_LEAD = r"[^\r\n\p{L}\p{N}]?"
+_SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
+_DIGIT = r"\p{N}"
+_DIGITS = r"\p{N}{1,3}"
+_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
+_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 
 
 def _words(digits: str) -> str:
@@ -21,9 +25,12 @@ def _cased_words(digits: str, ending: str, upper: str = _UPPER, lower: str = _LO
     return rf"{word}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
 
 
-LLAMA3, QWEN2 = _words(_DIGITS), _words(_DIGIT)
-_CJK, _TRIPLES = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", "[0-9][0-9][0-9]"
-_PUNCTUATION, _NUMBERS = r"[\p{P}$+<=>^~|`]+", r"\p{N}+"
+LLAMA3 = _words(_DIGITS)
+QWEN2 = _words(_DIGIT)
+_CJK = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+_TRIPLES = "[0-9][0-9][0-9]"
+_PUNCTUATION = r"[\p{P}$+<=>^~|`]+"
+_NUMBERS = r"\p{N}+"
 QWEN35 = rf"{_ENDING}|{_LEAD}[\p{{L}}\p{{M}}]+|{_DIGIT}| ?[^\s\p{{L}}\p{{M}}\p{{N}}]+[\r\n]*|{_SPACES}"
 
 
@@ -59,7 +66,8 @@ NAMES = {
 WHOLE_WORD_NAMES = ("llama-bpe", "tekken")  # these also skip the merges for words in the vocabulary
 
 # Where llama.cpp's splitting is not quite the source's: what it lacks, and its own patterns.
-_CASES, _ASCII_CASES = "word splitting by letter case and marks beyond ASCII", (r"[^\P{L}a-z]", r"[^\P{L}A-Z]")
+_CASES = "word splitting by letter case and marks beyond ASCII"
+_ASCII_CASES = (r"[^\P{L}a-z]", r"[^\P{L}A-Z]")
 _CJK_WITHOUT_SPACES = rf"(?:(?!\s){_CJK.removesuffix('+')})+"
 APPROXIMATIONS: dict[str, tuple[str, Iterable[str]]] = {
     "gpt-4o": (_CASES, [_cased_words(_DIGITS, _ENDING + "?", *_ASCII_CASES)]),

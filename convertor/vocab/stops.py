@@ -19,7 +19,8 @@ def stop_ids(
     vocabulary: Vocabulary, settings: Settings, config: Config, generation: Json, endings: tuple[str, str]
 ) -> tuple[list[int], list[Difference]]:
     """The tokenizer's own end of text comes first. `endings` is what the template puts after an answer."""
-    ids, tokens = vocabulary.ids, vocabulary.tokens
+    ids = vocabulary.ids
+    tokens = vocabulary.tokens
 
     def known(*found: object) -> list[int]:
         return list(dict.fromkeys(i for i in found if type(i) is int and i in tokens))

@@ -31,7 +31,8 @@ class SourceTokenizer:
 
 def read_tokenizer(source: str, folders: Folders, family: Family, purpose: Purpose, config: Config) -> SourceTokenizer:
     with blame(f"{source}: a value in its tokenizer files is of the wrong kind", *MALFORMED):
-        settings, rows = Settings.read(folders, family.dialect, purpose.lowercase), config.size("vocab_size")
+        settings = Settings.read(folders, family.dialect, purpose.lowercase)
+        rows = config.size("vocab_size")
         vocabulary = read_vocabulary(folders.holding(*VOCABULARY_FILES), settings, rows)
         if purpose.lowercase and vocabulary.model != "bert":
             config.refuse("sentence_bert_config.json has do_lower_case, and llama.cpp lowers only WordPiece's text")
@@ -71,7 +72,8 @@ def _open_ended(vocabulary: Vocabulary, settings: Settings) -> Vocabulary:
 
 def _turn_endings(source: str, settings: Settings, vocabulary: Vocabulary) -> tuple[str, str] | None:
     """None without a template that renders. One that does not is kept as it is, for the checks to fail."""
-    template, tokens = settings.templates.get("default"), {"bos_token": "", "eos_token": ""}
+    template = settings.templates.get("default")
+    tokens = {"bos_token": "", "eos_token": ""}
     if (eos := vocabulary.roles.get("eos")) in vocabulary.tokens:
         tokens["eos_token"] = vocabulary.tokens[eos].text
     try:

@@ -60,7 +60,8 @@ def printable(token: Token, piece: Token | None, space_prefix: bool) -> Token:
 
 def storable(tokens: dict[int, Token], rows: int, source: object) -> dict[int, Token]:
     """Leave out tokens with no embedding row, and those that llama.cpp would cut short or abort on."""
-    kept, seen = {}, set()
+    kept = {}
+    seen = set()
     for index, token in sorted(tokens.items()):
         if 0 <= index < rows and token.text and "\0" not in token.text and token.text not in seen:
             kept[index] = token
@@ -69,6 +70,6 @@ def storable(tokens: dict[int, Token], rows: int, source: object) -> dict[int, T
         named = ", ".join(f"{index} {tokens[index].text!r}" for index in lost[:20])
         log.warning(
             "%s: left out %d tokens that are past the %d embedding rows, empty, repeated or hold NUL: %s%s",
-            source, len(lost), rows, named, ", ..." * (len(lost) > 20),
+            source, len(lost), rows, named, (", ..." if len(lost) > 20 else ""),
         )  # fmt: skip
     return kept

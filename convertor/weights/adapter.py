@@ -16,7 +16,8 @@ from ggufsmith.core.model import Floats, Tensor
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 _FACTOR = re.compile(r"(.*)\.lora_(A\.weight|embedding_A)")
-_HEAD, _TOKENS = "lm_head.weight", ".trainable_tokens_delta"
+_HEAD = "lm_head.weight"
+_TOKENS = ".trainable_tokens_delta"
 _WRAPPERS = re.compile(r"\.(base_layer|modules_to_save|original_module|token_adapter)\b")
 _UNMERGEABLE = (
     "lora_bias", "layer_replication", "alora_invocation_tokens", "use_qalora", "target_parameters", "arrow_config",
@@ -41,15 +42,19 @@ def merge_adapter(base: Checkpoint, config: Config, embedding: str, tied: bool) 
     if tied and (base.rows_of(embedding) or 0) > (base.rows_of(_HEAD) or 0):  # it grew, and only one name was saved
         base.left[_HEAD] = base.left[embedding]
     for name in [name for name in adapter.left if name.endswith(_TOKENS)]:
-        module, rows = _WRAPPERS.sub("", name.removesuffix(_TOKENS)), adapter.take(name)
+        module = _WRAPPERS.sub("", name.removesuffix(_TOKENS))
+        rows = adapter.take(name)
         target = base.short(module + ".weight")
         for table in (target, _HEAD) if tied and target == embedding else (target,):
             base.put(table, _with_rows(base.take(table), _token_ids(config, module), rows, path), path)
     for match in filter(None, map(_FACTOR.fullmatch, list(adapter.left))):
-        module, target = match[1], base.short(match[1] + ".weight")
-        down, up = adapter.take(match[0]), adapter.take(f"{module}.lora_{match[2].replace('A', 'B')}")
+        module = match[1]
+        target = base.short(match[1] + ".weight")
+        down = adapter.take(match[0])
+        up = adapter.take(f"{module}.lora_{match[2].replace('A', 'B')}")
         flipped = "embedding" in match[2] or (config.get("fan_in_fan_out") and target != _HEAD)
-        weight, lengths = base.take(target), module + ".lora_magnitude_vector"
+        weight = base.take(target)
+        lengths = module + ".lora_magnitude_vector"
         if (up.rows, up.columns, down.columns) != (weight.shape[flipped], down.rows, weight.shape[not flipped]):
             raise InputError(f"{path}: the factors of {module} do not fit the base's {weight.shape}")
         dora = adapter.take(lengths, weight.rows) if lengths in adapter and not flipped else None
@@ -81,14 +86,16 @@ def _token_ids(config: Config, module: str) -> list[int]:
 
 def _with_rows(table: Tensor, ids: list[int], trained: Tensor, path: Path) -> Tensor:
     """Despite their name, the deltas replace the rows. New tokens may lie past the table, if they leave no gap."""
-    added, places = {index for index in ids if index >= table.rows}, np.array(ids)
+    added = {index for index in ids if index >= table.rows}
+    places = np.array(ids)
     height = table.rows + len(added)
     if trained.shape != (len(ids), table.columns) or min(ids) < 0 or max(ids) >= height:
         raise InputError(f"{path}: its trained tokens do not fit the base's {table.shape}")
     grown = concatenate([table, Tensor.from_floats(np.zeros((len(added), table.columns)))]) if added else table
 
     def read(rows: slice) -> Floats:
-        part, inside = values(grown, rows).copy(), (rows.start <= places) & (places < rows.stop)
+        part = values(grown, rows).copy()
+        inside = (rows.start <= places) & (places < rows.stop)
         part[places[inside] - rows.start] = values(trained)[inside]
         return part
 

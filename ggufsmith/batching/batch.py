@@ -61,7 +61,8 @@ def batch(
     if any(count is not None and count < 1 for count in (workers, threads)):
         raise InputError("the counts of workers and threads must be at least 1")
     given = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items() if v not in (None, ())}
-    flags, folder = checked_settings(given, "the batch", Path()), Path(output)
+    flags = checked_settings(given, "the batch", Path())
+    folder = Path(output)
     every = [job for argument in listed(models) for job in jobs_of(os.fspath(argument), flags, folder)]
     if not (jobs := list({fingerprint(job.model, job.settings): job for job in every}.values())):
         raise InputError("give a model to release")
@@ -111,7 +112,8 @@ def _each(step: Callable[[Task], None], tasks: list[Task], at_once: int, label: 
             log.info("%s: %s", Path(outcome.model).name, outcome.state)
         advance(1)
 
-    pool, stopped = ThreadPoolExecutor(at_once), False
+    pool = ThreadPoolExecutor(at_once)
+    stopped = False
     with progress(label, len(tasks)) as advance:
         try:
             for future in [pool.submit(copy_context().run, run, task) for task in tasks]:

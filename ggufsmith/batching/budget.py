@@ -21,8 +21,10 @@ class Needs:
 
 class Budget:
     def __init__(self, workers: int, total: Needs) -> None:
-        self._workers, self._total = workers, total
-        self._running, self._changed = list[Needs](), threading.Condition()
+        self._workers = workers
+        self._total = total
+        self._running = list[Needs]()
+        self._changed = threading.Condition()
 
     def side_by_side(self, needs: Needs) -> int:
         """How many such jobs could run."""
@@ -34,7 +36,8 @@ class Budget:
 
         def fits() -> bool:
             jobs = [*self._running, needs]
-            memory, disk = sum(job.memory for job in jobs), sum(job.disk for job in jobs)
+            memory = sum(job.memory for job in jobs)
+            disk = sum(job.disk for job in jobs)
             return len(jobs) == 1 or (
                 len(jobs) <= self._workers and memory <= self._total.memory and disk <= self._total.disk
             )

@@ -20,8 +20,10 @@ class LocalPool(Executor):
     """Each worker is a pool of its own, so that its death fails no other job."""
 
     def __init__(self, size: int) -> None:
-        self._threads, self._closed = ThreadPoolExecutor(size), False
-        self._idle, self._workers = queue.LifoQueue[Any](), list[Any]()
+        self._threads = ThreadPoolExecutor(size)
+        self._closed = False
+        self._idle = queue.LifoQueue[Any]()
+        self._workers = list[Any]()
         for _ in range(size):
             self._idle.put(None)
 

@@ -106,11 +106,12 @@ def jobs_of(argument: str, flags: Settings, output: Path) -> Iterator[ModelJob]:
         if path.stat().st_size > _LARGEST_JOB_FILE:
             raise ValueError("a job file may hold 16 MB")
         tables = {key.lower(): value for key, value in tomllib.loads(read_text(path)).items()}
-    defaults, entries = tables.pop("defaults", {}), tables.pop("models", None) or tables.pop("model", None)
+    defaults = tables.pop("defaults", {})
+    entries = tables.pop("models", None) or tables.pop("model", None)
     if tables or not (isinstance(defaults, dict) and isinstance(entries, list) and entries):
         raise InputError(
             f"{path}: a job file holds a [defaults] table and one or more [[models]]"
-            + f", not {min(tables, default='')!r}" * bool(tables)
+            + (f", not {min(tables, default='')!r}" if tables else "")
         )
     shared = checked_settings(defaults, f"{path}, defaults", path.parent) | flags
     for number, entry in enumerate(entries, 1):
@@ -133,7 +134,8 @@ def _models(argument: str, output: Path) -> list[str]:
             return [argument]
         with blame(path, OSError):
             return [str(child) for child in sorted(path.iterdir()) if _is_model(child, output)] or [argument]
-    collection, owner = _COLLECTION.fullmatch(argument), _OWNER.fullmatch(argument)
+    collection = _COLLECTION.fullmatch(argument)
+    owner = _OWNER.fullmatch(argument)
     if not (collection or owner):
         return [argument]
     from huggingface_hub import HfApi

@@ -54,12 +54,11 @@ def claim_folders(jobs: list[ModelJob], output: Path, dry_run: bool) -> list[Rec
     records = dict[str, Record]()
     with workspace(output / ".batch" / "names"):
         for job in jobs:
-            path, given = Path(job.model), job.settings.get("name")
+            path = Path(job.model)
+            given = job.settings.get("name")
             whole = path.resolve() if path.exists() else path
-            owner, name = (
-                fingerprint(str(whole)),
-                model_name(path) if path.is_file() else plain_name(re.split("[@:]", whole.name)[0]),
-            )
+            owner = fingerprint(str(whole))
+            name = model_name(path) if path.is_file() else plain_name(re.split("[@:]", whole.name)[0])
             given = given and plain_name(given.replace("{name}", name))
             for choice in (
                 [given] if given else [name, plain_name(f"{whole.parent.name}--{name}"), f"{name}-{owner[:8]}"]

@@ -50,14 +50,18 @@ def run_release(source: str, folder: str, settings: Settings, threads: int | Non
 
 class Task:
     def __init__(self, job: ModelJob, record: Record, on_cluster: bool, drop_source: bool) -> None:
-        self.job, self._record, self._source = job, record, job.model
-        self._is_local, self._key = Path(job.model).exists(), ""
+        self.job = job
+        self._record = record
+        self._source = job.model
+        self._is_local = Path(job.model).exists()
+        self._key = ""
         self._settings = dict(job.settings)
         if "{name}" in self._settings.get("name", ""):
             self._settings["name"] = record.folder.name
         if "upload" in self._settings:
             self._settings["upload"] = self._settings["upload"].replace("{name}", record.folder.name)
-        self._on_cluster, self._drops_source = on_cluster, drop_source
+        self._on_cluster = on_cluster
+        self._drops_source = drop_source
         self.outcome: Outcome | None = None
 
     def sort_out(self) -> None:
@@ -87,7 +91,8 @@ class Task:
 
         A cluster's workers are not logged in to the hub, so their releases are uploaded from here.
         """
-        folder, repo = self._record.folder.absolute(), self._settings.get("upload")
+        folder = self._record.folder.absolute()
+        repo = self._settings.get("upload")
         settings = self._settings | {"upload": None if self._on_cluster else repo}
         with self._contained():
             with self._fetched() as source:
@@ -104,7 +109,7 @@ class Task:
                 report = opened.record
                 if report.passed and not is_adapter:  # whose base may change unseen
                     self._record.keep(key)
-            made = ", ".join(file.preset for file in report.files) + f"; uploaded to {repo}" * bool(repo)
+            made = ", ".join(file.preset for file in report.files) + (f"; uploaded to {repo}" if repo else "")
             self._end(*(("done", made) if report.passed else ("failed", "; ".join(report.failures()))))
 
     @property

@@ -26,8 +26,10 @@ class Conversation:
     @staticmethod
     def of(source: Source, file: Model, user_keys: list[str]) -> "Conversation":
         """A template that the user set stands for itself."""
-        converted, own = Conversation.stored_in(source.model), Conversation.stored_in(file)
-        templates, tokens = dict(converted.templates), dict(converted.tokens)
+        converted = Conversation.stored_in(source.model)
+        own = Conversation.stored_in(file)
+        templates = dict(converted.templates)
+        tokens = dict(converted.tokens)
         if source.conversion:
             settings = source.conversion.tokenizer.settings
             templates |= {
@@ -71,7 +73,8 @@ def check_stops(file: Model, converted: Model, source: Source) -> Check:
     if words := [tokenizer.tokens[index] for index in sorted(tokenizer.stops) if _is_ordinary(tokenizer, index)]:
         return Check("stop tokens", "failed", f"generation would stop on the ordinary token {words[0]!r}")
 
-    ours, theirs = Tokenizer(converted).stops, Tokenizer(source.model)
+    ours = Tokenizer(converted).stops
+    theirs = Tokenizer(source.model)
     wanted = source.conversion.tokenizer.stops if source.conversion else sorted(theirs.stops)
     known = (index for index in sorted(ours - theirs.stops - {*wanted}) if index < len(theirs.tokens))
     if extra := [index for index in known if theirs.types[index] != TokenType.UNUSED]:

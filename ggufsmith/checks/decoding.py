@@ -27,9 +27,11 @@ def check_decoding(tokenizer: Tokenizer, texts: list[str]) -> Check:
 
 def _printed(tokenizer: Tokenizer, ids: Iterable[int]) -> bytes:
     """Without the space that is put before the text, and again after each token that is matched whole."""
-    pieces, has_prefix = [], tokenizer.adds_space
+    pieces = []
+    has_prefix = tokenizer.adds_space
     for token in ids:
-        piece, is_matched = tokenizer.piece(token, special=True), tokenizer.types[token] in _MATCHED
+        piece = tokenizer.piece(token, special=True)
+        is_matched = tokenizer.types[token] in _MATCHED
         pieces.append(piece.removeprefix(b" ") if has_prefix and not is_matched else piece)
         has_prefix = tokenizer.adds_space and is_matched
     return b"".join(pieces)

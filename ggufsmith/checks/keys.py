@@ -62,7 +62,8 @@ def _same(ours: Value | None, theirs: Value | None) -> bool:
 def _faults(file: Model, source: Model) -> Iterator[str]:
     keys = differing_keys(file, source)
     for key in keys:
-        ours, theirs = file.metadata.get(key), source.metadata.get(key)
+        ours = file.metadata.get(key)
+        theirs = source.metadata.get(key)
         if key.startswith(source.architecture + "."):
             is_optional = (ours is None or theirs is None) and _OPTIONAL.fullmatch(key.partition(".")[2])
             is_fault = not (is_optional and _effect(with_keys_of(source, file, [key])) == _effect(source))

@@ -27,10 +27,14 @@ from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
 from ggufsmith.source import EVALUATION_TEXT, chunks_for, evaluation_chunks
 
 NAME = "llama.cpp"
-_CONTEXT, _CHUNKS, _PASSAGES, _SERVER_CONTEXT = 64, 4, 8, 1024
+_CONTEXT = 64
+_CHUNKS = 4
+_PASSAGES = 8
+_SERVER_CONTEXT = 1024
 _CHARACTERS = 8000  # of the text, which llama.cpp tokenizes whole
 _PROMPT_CHARACTERS = 64
-_NOISE, _ERRORS = 0.02, 4  # what its F16 cache and its order of sums can change, and standard errors beyond that
+_NOISE = 0.02  # what its F16 cache and its order of sums can change
+_ERRORS = 4  # standard errors beyond that
 _LEAST_COSINE = 0.99
 
 
@@ -64,7 +68,9 @@ def _scored(programs: Programs, file: Model, kld: float) -> str:
 
 
 def _prompted(programs: Programs, file: Model, source: Conversation) -> str:
-    tokenizer, prompt, rendered = Tokenizer(file), QUESTION, 0
+    tokenizer = Tokenizer(file)
+    prompt = QUESTION
+    rendered = 0
     roles = {name.removesuffix("_token"): text for name, text in source.tokens.items()}
     template = ChatTemplate(source.templates.get(TEMPLATE_KEY, ""), roles)
     with programs.serving(file.files[0], "-c", _SERVER_CONTEXT, "--jinja") as ask:
@@ -95,21 +101,25 @@ def _compare_ids(ask: Ask, tokenizer: Tokenizer) -> None:
 
 
 def _pooled(programs: Programs, file: Model, loss: float) -> str:
-    tokenizer, passages = Tokenizer(file), evaluation_chunks(file, EVALUATION_TEXT, None, _PASSAGES)
-    embedder, sizes = Embedder(file, tokenizer), ("-c", _SERVER_CONTEXT, "-b", _SERVER_CONTEXT, "-ub", _SERVER_CONTEXT)
+    tokenizer = Tokenizer(file)
+    passages = evaluation_chunks(file, EVALUATION_TEXT, None, _PASSAGES)
+    embedder = Embedder(file, tokenizer)
+    sizes = ("-c", _SERVER_CONTEXT, "-b", _SERVER_CONTEXT, "-ub", _SERVER_CONTEXT)
     with programs.serving(file.files[0], *sizes, "--reranking" if is_reranker(file) else "--embeddings") as ask:
         _compare_ids(ask, tokenizer)
         if not is_reranker(file):
             theirs = np.array([row["embedding"] for row in ask("/v1/embeddings", {"input": passages.tolist()})["data"]])
             cosine = float((embedder.embed(passages.tolist(), True) * theirs).sum(axis=1).mean())
-            detail, is_alike = f"its embeddings have a cosine of {cosine:.4f}", cosine >= _LEAST_COSINE - loss
+            detail = f"its embeddings have a cosine of {cosine:.4f}"
+            is_alike = cosine >= _LEAST_COSINE - loss
         else:
             pairs = [(query, text[: len(text) // 2]) for query, text in pairs_from(tokenizer, passages)]
             ours = embedder.rerank([tokenizer.encode_pair(*pair) for pair in pairs])
             answers = (ask("/rerank", {"query": query, "documents": [text]}) for query, text in pairs)
             gap = float(np.abs(ours - [answer["results"][0]["relevance_score"] for answer in answers]).mean())
             scale = 1.0 if architecture_of(file).ranks else max(1.0, float(np.abs(ours).mean()))
-            detail, is_alike = f"its scores have a mean gap of {gap:.3g}", gap <= scale * (_NOISE + math.sqrt(2 * loss))
+            detail = f"its scores have a mean gap of {gap:.3g}"
+            is_alike = gap <= scale * (_NOISE + math.sqrt(2 * loss))
     if not is_alike:
         raise Refused(f"{detail} with our runtime's")
     return f"it tokenizes alike, and {detail} with our runtime's"

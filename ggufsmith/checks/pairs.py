@@ -7,7 +7,9 @@ from ggufsmith.core.model import Model
 from ggufsmith.runtime.evaluation.agreement import agreements
 from ggufsmith.source import EVALUATION_TEXT, Source, evaluation_chunks, weights_of
 
-_PAIRS, _LEAST_AGREEMENT, _LEAST_COSINE = 32, 0.99, 0.999
+_PAIRS = 32
+_LEAST_AGREEMENT = 0.99
+_LEAST_COSINE = 0.999
 
 
 def check_pairs(file: Model, source: Source) -> Check:

@@ -68,7 +68,8 @@ class Programs:
     def serving(self, file: Path, *options: object) -> Iterator[Ask]:
         """On loopback, and behind a key, since other users of the machine could reach it there."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
-            port, key = probe.getsockname()[1], secrets.token_hex()
+            port = probe.getsockname()[1]
+            key = secrets.token_hex()
         command = _command(self.server, file, "--host", "127.0.0.1", "--port", port, "-np", 1, *options)
         opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

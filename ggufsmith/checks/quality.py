@@ -12,7 +12,8 @@ from ggufsmith.quant.tensors import with_types
 from ggufsmith.runtime.evaluation.agreement import Agreement
 from ggufsmith.runtime.evaluation.comparison import Compared, is_worse
 
-TWIN_FACTOR, TWIN_ERRORS = 1.5, 3  # a file is clearly worse past this many times its twin's loss, and standard errors
+TWIN_FACTOR = 1.5  # a file is clearly worse past this many times its twin's loss
+TWIN_ERRORS = 3  # and this many standard errors
 LEAST_AGREEMENT = 0.5  # on top tokens; for pooled models, in cosine and in rank
 _NEGLIGIBLE = 1e-5  # a loss that the order of sums can cause
 
@@ -40,19 +41,25 @@ def twin_of(file: Model, source: Model, imatrix: Imatrix | None) -> Model:
 
 
 def check_quality(file: Compared, twin: Compared, max_kld: float | None) -> Check:
-    quality, count = file.quality, len(twin.losses)
-    own, twins = float(file.losses[:count].mean()), float(twin.losses.mean())
+    quality = file.quality
+    count = len(twin.losses)
+    own = float(file.losses[:count].mean())
+    twins = float(twin.losses.mean())
     if isinstance(quality, Agreement):
         detail = f"cosine is {quality.cosine:.4f} and rank agreement {quality.rank_agreement:.4f}"
-        sample, is_near = f"{count} passages", min(quality.cosine, quality.rank_agreement) >= LEAST_AGREEMENT
+        sample = f"{count} passages"
+        is_near = min(quality.cosine, quality.rank_agreement) >= LEAST_AGREEMENT
         bound = f"each must be at least {LEAST_AGREEMENT}"
     else:
         assert quality.kld is not None and quality.top1 is not None
-        detail, sample = f"KL divergence is {quality.kld:.4g} and top-1 agreement {quality.top1:.1%}", f"{count} tokens"
+        detail = f"KL divergence is {quality.kld:.4g} and top-1 agreement {quality.top1:.1%}"
+        sample = f"{count} tokens"
         if max_kld is None:
-            is_near, bound = quality.top1 >= LEAST_AGREEMENT, "it must agree on half, unless --max-kld sets a bound"
+            is_near = quality.top1 >= LEAST_AGREEMENT
+            bound = "it must agree on half, unless --max-kld sets a bound"
         else:
-            is_near, bound = quality.kld <= max_kld, f"--max-kld is {max_kld:g}"
+            is_near = quality.kld <= max_kld
+            bound = f"--max-kld is {max_kld:g}"
     beside = f"on {sample} it loses {own:.4g}, and its twin at the fast effort {twins:.4g}"
     if math.isnan(quality.loss) or is_worse(file.losses - _NEGLIGIBLE, twin.losses, TWIN_FACTOR, TWIN_ERRORS):
         return Check("quality", "failed", f"{detail}; {beside}")

@@ -107,7 +107,9 @@ def _load(transformers: Any, conversion: "Conversion", dtype: object) -> Any:
 def _quiet_transformers() -> Iterator[tuple[Any, Any]]:
     torch, transformers = map(importlib.import_module, ("torch", "transformers"))
     logs = transformers.utils.logging
-    threads, verbosity, bars = torch.get_num_threads(), logs.get_verbosity(), logs.is_progress_bar_enabled()
+    threads = torch.get_num_threads()
+    verbosity = logs.get_verbosity()
+    bars = logs.is_progress_bar_enabled()
     torch.set_num_threads(thread_count())
     logs.set_verbosity(logs.CRITICAL)
     logs.disable_progress_bar()
@@ -139,7 +141,8 @@ def run_gguf(model: Model, ids: Ints) -> Reference:
 
 
 def check_logits(model: Model, reference: Reference) -> Check:
-    ours, count = run_gguf(model, reference.ids), len(reference.streams)
+    ours = run_gguf(model, reference.ids)
+    count = len(reference.streams)
     if len(ours.streams) != count:
         return Check("logits", "failed", f"it has {len(ours.streams)} layers, and its source {count}")
     places = ["the embedding", *(f"layer {i}" for i in range(count - 1)), f"layer {count - 1} or the output"]

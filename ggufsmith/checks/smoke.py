@@ -13,7 +13,9 @@ from ggufsmith.runtime.generation.sampling import Sampling
 from ggufsmith.runtime.generation.session import TooLarge
 
 QUESTIONS = ("What is the capital of France? Answer in one word.", "Say hello.", "What is 2 + 3? Answer briefly.")
-_CONTEXT, _FIRST_LIMIT, _SOURCE_LIMIT = 2048, 96, 384
+_CONTEXT = 2048
+_FIRST_LIMIT = 96
+_SOURCE_LIMIT = 384
 
 
 @dataclass(frozen=True)

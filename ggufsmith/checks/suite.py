@@ -58,8 +58,11 @@ class Suite:
 
     def run(self, files: Sequence[Model], presets: Mapping[str, Preset | None] | None = None) -> Findings:
         """The files have the same keys from the user, if any. With their `presets`, by name, they get baselines."""
-        base, verifier = weights_of(self.source), Verifier(self.source)
-        verdicts, runnable, smoke = list[Verdict](), list[tuple[Model, Verdict]](), SmokeTest(base)
+        base = weights_of(self.source)
+        verifier = Verifier(self.source)
+        verdicts = list[Verdict]()
+        runnable = list[tuple[Model, Verdict]]()
+        smoke = SmokeTest(base)
         with progress("verify", len(files)) as advance:
             for file in files:
                 verdicts.append(verdict := Verdict(verifier.check(file)))
@@ -84,7 +87,9 @@ class Suite:
         self, base: Model, runnable: list[tuple[Model, Verdict]], presets: Mapping[str, Preset | None] | None
     ) -> Evaluation | None:
         """Files, baselines and twins run in turn, so that memory holds the output matrices of only one set."""
-        chunks, files, pairs = self.chunks(), [file for file, _ in runnable], self.source.pair_encoder
+        chunks = self.chunks()
+        files = [file for file, _ in runnable]
+        pairs = self.source.pair_encoder
         own, results = compare(base, files, chunks, pairs)
         imatrix = self.imatrix() if any(map(is_guided, files)) else None
 
@@ -97,10 +102,12 @@ class Suite:
         for i in plain:
             if presets and (preset := presets[files[i].source]) and REALLOCATED in files[i].metadata:
                 plain[i] = with_types(base, plan_types(base, preset, True), {}, imatrix)
-        baselines, few = scored(plain, chunks), chunks[: max(1, TWIN_TOKENS // chunks.shape[1])]
+        baselines = scored(plain, chunks)
+        few = chunks[: max(1, TWIN_TOKENS // chunks.shape[1])]
         judged = baselines | scored({i: twin for i, twin in twins.items() if plain.get(i) is not twin}, few)
         for i, ((_, verdict), result) in enumerate(zip(runnable, results, strict=True)):
-            verdict.quality, verdict.baseline = result.quality, baselines[i].quality.loss if i in plain else None
+            verdict.quality = result.quality
+            verdict.baseline = baselines[i].quality.loss if i in plain else None
             verdict.checks.append(check_quality(result, judged[i], self.max_kld))
         return own
 

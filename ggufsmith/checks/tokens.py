@@ -38,7 +38,8 @@ def texts_for(source: Source) -> list[str]:
 
 def check_tokens(tokenizer: Tokenizer, source: Source) -> tuple[Check, list[str]]:
     """Also names the source's rules that showed, and that no GGUF key can express."""
-    texts, encode = texts_for(source), tokenizer.encode
+    texts = texts_for(source)
+    encode = tokenizer.encode
     if source.conversion is None:
         return _compare(texts, encode, Tokenizer(source.model).encode), []
 

@@ -69,7 +69,8 @@ class Verifier:
 
     def _metadata_checks(self, file: Model, base: Model, lossless: bool) -> list[Check]:
         """What the user set is compared with nothing, but must still work."""
-        source, changed = self._source, user_keys(file, base)
+        source = self._source
+        changed = user_keys(file, base)
         converted = with_keys_of(file, base, changed)
         tokens, limits = check_tokens(tokenizer := Tokenizer(converted), source)
         notes = [f"GGUF cannot express this tokenizer rule: {limit}" for limit in limits]
@@ -98,7 +99,8 @@ class Verifier:
     @cached_property
     def _reference(self) -> Reference | str:
         """Or why there is none."""
-        model, conversion = self._source.model, self._source.conversion
+        model = self._source.model
+        conversion = self._source.conversion
         count = min(_PROBE_TOKENS, model.get(".context_length", int))
         ids = np.array(Tokenizer(model).encode(_PROBE)[:count])
         try:

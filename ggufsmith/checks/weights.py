@@ -18,7 +18,8 @@ from ggufsmith.quant.tensors import floats_of
 
 def check_weights(file: Model, source: Model) -> Check:
     """Each expert is judged on its own, and the first tensor in running order is named."""
-    ours, theirs = _with_output(file.tensors), _with_output(source.tensors)
+    ours = _with_output(file.tensors)
+    theirs = _with_output(source.tensors)
     for name in sorted(ours.keys() | theirs.keys(), key=_running_order):
         if name in ours and name in theirs:
             if (ours[name].rows, ours[name].columns) != (theirs[name].rows, theirs[name].columns):
@@ -40,7 +41,10 @@ def check_weights(file: Model, source: Model) -> Check:
             is_same = np.array_equal(tensor.read_all(), original.read_all())
             return None if is_same else f"{name} is unlike its source: expert {index} is not carried over bit for bit"
         fault = _vector_fault(tensor, original) if height == 1 else _matrix_fault(tensor, original, correction)
-        return fault and f"{name} is unlike its source: {f'in expert {index}, ' * (theirs[name].matrices > 1)}{fault}"
+        return (
+            fault
+            and f"{name} is unlike its source: {(f'in expert {index}, ' if theirs[name].matrices > 1 else '')}{fault}"
+        )
 
     failure = next(filter(None, parallel_map(judge, tasks)), None)
     return Check.of("weights", failure, f"every row of {len(names)} tensors is within what its type allows")
@@ -61,10 +65,8 @@ def _fold(file: Model, source: Model) -> dict[str, Tensor]:
     ours, theirs = (floats_of(model.tensors[OUTPUT_NORM[0]]).ravel() for model in (file, source))
     if np.array_equal(ours, theirs):
         return {}
-    factors, columns = (
-        np.divide(theirs, ours, out=np.ones_like(ours), where=ours != 0),
-        Columns(source.tensors[EMBEDDING]),
-    )
+    factors = np.divide(theirs, ours, out=np.ones_like(ours), where=ours != 0)
+    columns = Columns(source.tensors[EMBEDDING])
     if not ((factors >= 0.9999) & (factors <= 1.001 * columns.greatest_factors(WIDEST_FOLD))).all():
         return {}
     norms = {
@@ -75,7 +77,8 @@ def _fold(file: Model, source: Model) -> dict[str, Tensor]:
 
 def _vector_fault(tensor: Tensor, original: Tensor) -> str | None:
     """No effort changes a vector."""
-    ours, theirs = floats_of(tensor).ravel(), floats_of(original).ravel()
+    ours = floats_of(tensor).ravel()
+    theirs = floats_of(original).ravel()
     unit = 0.0 if tensor.type == Type.F32 else 4 * nominal_error(tensor.type) * float(np.abs(theirs).max())
     if not (wrong := np.flatnonzero(~np.isclose(ours, theirs, rtol=1e-5, atol=unit + 1e-7))).size:
         return None
@@ -97,7 +100,8 @@ def _matrix_fault(tensor: Tensor, original: Tensor, correction: Correction | Non
 
 def _described(what: str, sums: Sums, limits: Limits, type: Type) -> str:
     with np.errstate(all="ignore"):
-        error, gain = np.sqrt(sums[1] / sums[0]), 1 + sums[2] / sums[0]
+        error = np.sqrt(sums[1] / sums[0])
+        gain = 1 + sums[2] / sums[0]
     allowed = f"{type.name} allows {limits.error:.2g}, and 1 ± {limits.gain:.2g}"
     return f"{what} has an error of {error:.2g} and a gain of {gain:.3g}, where {allowed}"
 

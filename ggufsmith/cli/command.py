@@ -27,7 +27,7 @@ _EVERYWHERE = (
 
 class _Lines(logging.Formatter):
     def formatMessage(self, record: logging.LogRecord) -> str:
-        return f"{record.levelname}: " * (record.levelno != logging.INFO) + printable(record.message)
+        return (f"{record.levelname}: " if record.levelno != logging.INFO else "") + printable(record.message)
 
 
 class _AboveProgress(logging.Handler):

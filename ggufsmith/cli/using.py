@@ -57,7 +57,7 @@ def _run(run: Callable[..., Any], arguments: dict[str, Any], as_json: bool) -> A
 def _chat(chat: Callable[..., Any], arguments: dict[str, Any], as_json: bool) -> Any:
     def typed() -> Iterator[str]:
         while True:
-            click.echo("> " * sys.stdin.isatty(), nl=False, err=True)
+            click.echo(("> " if sys.stdin.isatty() else ""), nl=False, err=True)
             if not (line := sys.stdin.readline()):
                 return
             if line.strip():

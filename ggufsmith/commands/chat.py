@@ -44,7 +44,8 @@ def chat(
     generator = load(model, context, adapter_base, device, threads)
     if not generator.template.text:
         raise InputError(f"{model}: has no chat template; use run for a base model")
-    how, result = Sampling.of(generator.model, **sampling), Chat([], [])
+    how = Sampling.of(generator.model, **sampling)
+    result = Chat([], [])
     if system is not None:
         result.messages.append({"role": "system", "content": system})
     for turn in [turns] if isinstance(turns, str) else turns:

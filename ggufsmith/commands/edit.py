@@ -26,7 +26,8 @@ def edit(
     """
     if not (override_kv or remove or chat_template):
         raise InputError("give a key to set or remove, or a chat template")
-    model, target = open_gguf(file), Output.of(output, split_max_size)
+    model = open_gguf(file)
+    target = Output.of(output, split_max_size)
     if unknown := [key for key in listed(remove) if key not in model.metadata]:
         raise InputError(f"{file}: has no key {unknown[0]} to remove")
     metadata = {key: value for key, value in model.metadata.items() if key not in listed(remove)}

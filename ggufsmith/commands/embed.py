@@ -58,7 +58,8 @@ def rerank(
 ) -> Reranking:
     """Score each document, and each line of `text_file`, against the query."""
     with use_machine(threads, device):
-        embedder, texts = _embedder(model), _texts(documents, text_file)
+        embedder = _embedder(model)
+        texts = _texts(documents, text_file)
         scores = embedder.rerank([embedder.tokenizer.encode_pair(query, text) for text in texts])
     return Reranking(scores.tolist(), (-scores).argsort(kind="stable").tolist(), texts)
 

@@ -66,7 +66,8 @@ def evaluate(
     An encoder has no perplexity, and is only compared with its base. `hellaswag` scores those tasks
     in place of a text. Several models give a ranking.
     """
-    names, text = _each(model), Path(text_file or EVALUATION_TEXT)
+    names = _each(model)
+    text = Path(text_file or EVALUATION_TEXT)
     if not names:
         raise InputError("give a model to evaluate")
     if hellaswag and (base is not None or text_file):
@@ -105,7 +106,8 @@ def _against(
     source: Source, models: list[Model], text: Path, context: int | None, count: int | None
 ) -> Sequence[Evaluation | Agreement]:
     base = weights_of(source)
-    ids, theirs = evaluation_chunks(base, text, context, count), base.get(KEY + "tokens", list)
+    ids = evaluation_chunks(base, text, context, count)
+    theirs = base.get(KEY + "tokens", list)
     for model in models:
         ours = model.get(KEY + "tokens", list)
         if len(ours) != len(theirs) or any(ours[i] != theirs[i] for i in np.unique(ids)):

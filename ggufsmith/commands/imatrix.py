@@ -33,7 +33,8 @@ def imatrix(
     Progress is saved as it goes, and the same call after an interruption goes on from there.
     """
     with use_machine(threads, device):
-        source, text = weights_of(open_source(model, adapter_base, mtp)), Path(text_file or CALIBRATION_TEXT)
+        source = weights_of(open_source(model, adapter_base, mtp))
+        text = Path(text_file or CALIBRATION_TEXT)
         others = list(map(Path, listed(in_files)))
         target = ImatrixOutput.of(output, output_format, [*source.files, text, *others])
         earlier = [read_imatrix(path).fitted_to(source) for path in others]

@@ -58,7 +58,7 @@ def info(*, threads: int | None = None) -> Info:
         torch = importlib.import_module("torch")
         devices += [
             *(f"cuda:{i}" for i in range(torch.cuda.device_count())),
-            *["mps"] * torch.mps.is_available(),
+            *(["mps"] if torch.mps.is_available() else []),
             "torch",
         ]
     with use_threads(threads):

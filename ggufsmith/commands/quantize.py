@@ -35,7 +35,7 @@ class QuantizedFile(ModelFile):
     tensors: list[TensorInfo]
 
     def __str__(self) -> str:
-        summary = super().__str__() + ", reallocated" * self.reallocated
+        summary = super().__str__() + (", reallocated" if self.reallocated else "")
         return summary if self.path else f"{tensor_table(self.tensors)}\n\n{summary}"
 
 
@@ -73,7 +73,8 @@ def quantize(
     The effort is `fast`, or `best` under a limit with no imatrix. `fast` is guided by `imatrix`, or by
     calibration if a text or chunk count is given or its types need it. The other efforts always calibrate.
     """
-    limited, named_text = size is not None or bpw is not None, text_file is not None or chunks is not None
+    limited = size is not None or bpw is not None
+    named_text = text_file is not None or chunks is not None
     effort = find_effort(effort or ("best" if limited and imatrix is None else "fast"))
     tunes = EFFORTS[effort].tunes
     for wrong, cause in (
@@ -90,7 +91,8 @@ def quantize(
         log.warning("%s is not used: the effort %s gathers fuller statistics from the text", imatrix, effort)
     elif imatrix is not None and named_text and not limited:
         log.warning("the calibration text is not used, since an imatrix was given")
-    chosen, limit = None if preset is None else find_preset(preset), None if size is None else parse_size(size)
+    chosen = None if preset is None else find_preset(preset)
+    limit = None if size is None else parse_size(size)
     target = None if dry_run or output is None else Output.of(output, split_max_size)
     text = Path(text_file or CALIBRATION_TEXT)
     rules = read_rules(listed(tensor_type), recipe)
@@ -108,7 +110,8 @@ def quantize(
         ends = _end_types(source, token_embedding_type, output_tensor_type, leave_output_tensor)
         request = Request(chosen, limit, bpw, apply_rules(source, rules) | ends, pure, overrides)
 
-        ids, job_key = None, ""
+        ids = None
+        job_key = ""
         if limited or tunes or (not importance and (named_text or _needs_calibration(source, request))):
             ids = calibration_chunks(source, text, context, chunks, parse_special)
             settings = [effort, chosen and chosen.name, limit, bpw, request.fixed, pure, override_kv, text.name, mtp]
@@ -118,7 +121,8 @@ def quantize(
         else:
             folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         job = Job(source, effort, Saved(folder), ids, text.name, None if tunes else importance)
-        design, files = job.design(request), list[Path]()
+        design = job.design(request)
+        files = list[Path]()
         quantized = design.applied_to(source)
         if target:
             target.check(quantized, inputs)
@@ -130,13 +134,15 @@ def quantize(
                 unfinished.write_text(recipe_text(quantized), "utf-8")
     file = ModelFile.describe(quantized, files)
     summary = vars(replace(file, preset=design.preset.name) if design.preset.widens else file)
-    effort, reallocated = quantized.get(EFFORT_KEY, str, effort), REALLOCATED in quantized.metadata
+    effort = quantized.get(EFFORT_KEY, str, effort)
+    reallocated = REALLOCATED in quantized.metadata
     return QuantizedFile(**summary, effort=effort, reallocated=reallocated, tensors=tensor_infos(quantized))
 
 
 def _end_types(model: Model, embedding: str | None, output: str | None, leave_output: bool) -> Plan:
     """A tied embedding is also the output tensor. Given both types, it takes the embedding's, as in llama-quantize."""
-    plan, head = Plan(), output_name(model)
+    plan = Plan()
+    head = output_name(model)
     if output and head in model.tensors:
         plan[head] = fitting_type(model.tensors[head], find_type(output, "--output-tensor-type"))
     if leave_output and "output.weight" in model.tensors:

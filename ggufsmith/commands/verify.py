@@ -55,14 +55,17 @@ def verify(
 
     `llama_cpp` is a folder of its programs, to run the file in them too. They are also looked for on the PATH.
     """
-    programs, max_kld, differences = Programs.find(llama_cpp), checked_bound(max_kld), list[str]()
+    programs = Programs.find(llama_cpp)
+    max_kld = checked_bound(max_kld)
+    differences = list[str]()
     with use_threads(threads):
         model = open_gguf(file)
         if source is None:
             checks = _alone(model, programs)
         else:
             findings = _suite(open_source(source, adapter_base, has_predictors(model)), programs, max_kld).run([model])
-            checks, differences = findings.verdicts[0].checks, findings.differences
+            checks = findings.verdicts[0].checks
+            differences = findings.differences
     return Verification(all(check.status != "failed" for check in checks), checks, differences)
 
 

@@ -21,7 +21,8 @@ def kernels_for(package: str, isa: str) -> ModuleType:
 
 def load_kernels(package: str) -> ModuleType:
     """The best build that passes its self-test, unless GGUFSMITH_ISA names one."""
-    available, named = supported(), os.environ.get("GGUFSMITH_ISA", "").lower()
+    available = supported()
+    named = os.environ.get("GGUFSMITH_ISA", "").lower()
     if named and named not in available:
         raise InputError(f"GGUFSMITH_ISA={named}: this processor runs only {', '.join(available)}")
     for isa in [named] if named else available:

@@ -43,7 +43,9 @@ def find_hub_file(name: str) -> HubFile:
 
     match = _NAME.fullmatch(name)
     assert match is not None
-    repo, revision, tag = match[1], match[2] or match[4], match[3]
+    repo = match[1]
+    revision = match[2] or match[4]
+    tag = match[3]
     with blame_hub(name, "no such file, and the hub did not give it"):
         info = retried(lambda: HfApi().model_info(repo, revision=revision))
     models = _models([sibling.rfilename for sibling in info.siblings or []])

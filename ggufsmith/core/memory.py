@@ -16,14 +16,16 @@ import numpy as np
 from ggufsmith.core.model import Floats
 from ggufsmith.core.threads import Item, Result, parallel_map
 
-_SLAB, _SMALL = 1 << 28, 1 << 16  # bytes
+_SLAB = 1 << 28  # bytes
+_SMALL = 1 << 16  # bytes
 
 
 def available_memory() -> int:
     """What is free, within any limit on this process or its container."""
     import psutil
 
-    limits, process = [psutil.virtual_memory().available], psutil.Process()
+    limits = [psutil.virtual_memory().available]
+    process = psutil.Process()
     if sys.platform == "linux":
         used = process.memory_info()
         for kind, taken in ((psutil.RLIMIT_DATA, used.data), (psutil.RLIMIT_AS, used.vms)):
@@ -48,7 +50,8 @@ class _Slabs:
     """Mapped, nameless files. Each goes when the last array in it does."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._lock = folder, threading.Lock()
+        self._folder = folder
+        self._lock = threading.Lock()
         self._rest = np.empty(0, np.uint8)
 
     def take(self, size: int) -> Floats:
@@ -59,7 +62,8 @@ class _Slabs:
                     if hasattr(os, "posix_fallocate"):  # so that a full disk is an error here, not a crash later
                         os.posix_fallocate(file.fileno(), 0, length)
                     self._rest = np.frombuffer(mmap.mmap(file.fileno(), length), np.uint8)
-            taken, self._rest = self._rest[:size], self._rest[size + -size % 64 :]
+            taken = self._rest[:size]
+            self._rest = self._rest[size + -size % 64 :]
         return taken.view(np.float32)
 
 

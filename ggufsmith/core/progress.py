@@ -33,7 +33,8 @@ def progress(label: str, total: float) -> Iterator[Advance]:
         return
     from tqdm import tqdm
 
-    lock, layout = threading.Lock(), "{l_bar}{bar}| {elapsed}<{remaining}"
+    lock = threading.Lock()
+    layout = "{l_bar}{bar}| {elapsed}<{remaining}"
     pace = {"leave": False} if sys.stderr.isatty() else {"delay": 1, "mininterval": 5}  # a log keeps every redraw
     with tqdm(desc=label, total=total, bar_format=layout, **pace) as bar:
 

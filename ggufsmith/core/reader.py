@@ -36,7 +36,10 @@ class _Header:
 
     def strings(self, count: int) -> list[str]:
         self.require(8 * count)
-        data, at, last, strings = self.data, self.at, len(self.data) - 8, []
+        data = self.data
+        at = self.at
+        last = len(self.data) - 8
+        strings = []
         for _ in range(count):
             if at > last:
                 raise ValueError("the header is truncated")
@@ -49,7 +52,8 @@ class _Header:
         return strings
 
     def entry(self) -> tuple[str, Value]:
-        (key,), kind = self.strings(1), self.number(4)
+        (key,) = self.strings(1)
+        kind = self.number(4)
         is_array = kind == ValueType.ARRAY
         kind, count = (self.number(4), self.number(8)) if is_array else (kind, 1)
         if kind == ValueType.STRING:
@@ -63,7 +67,8 @@ class _Header:
         return key, values.item() if kind in (ValueType.UINT32, ValueType.FLOAT32, ValueType.BOOL) else values[0]
 
     def tensor_info(self) -> tuple[str, tuple[int, ...], Type, int]:
-        (name,), dimensions = self.strings(1), self.number(4)
+        (name,) = self.strings(1)
+        dimensions = self.number(4)
         if not 1 <= dimensions <= MAX_DIMENSIONS:
             raise ValueError(f"the tensor {name!r} has {dimensions} dimensions")
         shape = tuple(reversed([self.number(8) for _ in range(dimensions)]))
@@ -82,17 +87,20 @@ def read_gguf(path: Path) -> Model:
         if file.read(len(MAGIC)) != MAGIC:
             raise ValueError("not a GGUF file (a checkpoint is given by its folder)")
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
-            header, file_size = _Header(data), len(data)
+            header = _Header(data)
+            file_size = len(data)
             if (version := header.number(4)) not in (2, VERSION):
                 raise ValueError(f"GGUF version {version} is not supported")
-            tensor_count, key_count = header.number(8), header.number(8)
+            tensor_count = header.number(8)
+            key_count = header.number(8)
             header.require(32 * tensor_count + 13 * key_count)
             metadata = dict(header.entry() for _ in range(key_count))
             infos = [header.tensor_info() for _ in range(tensor_count)]
 
     tensors: dict[str, Tensor] = {}
     model = Model(metadata, tensors, str(path), (path,))
-    alignment, expected = alignment_of(model), 0
+    alignment = alignment_of(model)
+    expected = 0
     start = padded(header.at, alignment)
     for name, shape, type, offset in infos:
         tensors[name] = Tensor.from_file(shape, type, path, start + offset)

@@ -34,11 +34,16 @@ cdef dict check_lanes(uint32_t seed):
     fill_randomly(&u, &seed, simd.BYTE_TOP + 1)
     fill_randomly(&nibbles, &seed, 16)
     for i in range(16):
-        x.f[i], y.f[i] = a.signed_bytes[i] / 4.0, b.bytes[i] + 1
-    r[0].floats, r[1].floats = simd.multiply_add(x.floats, y.floats, y.floats), simd.square_root(y.floats)
-    r[2].floats, r[3].floats = simd.minimum(x.floats, y.floats), simd.maximum(x.floats, y.floats)
-    r[4].floats, r[5].floats = simd.nearest(x.floats), simd.nearest_within(x.floats, -9, 7)
-    r[6].words, r[7].words = simd.least_of(a.words, b.words), simd.look_up(a.bytes, nibbles.words)
+        x.f[i] = a.signed_bytes[i] / 4.0
+        y.f[i] = b.bytes[i] + 1
+    r[0].floats = simd.multiply_add(x.floats, y.floats, y.floats)
+    r[1].floats = simd.square_root(y.floats)
+    r[2].floats = simd.minimum(x.floats, y.floats)
+    r[3].floats = simd.maximum(x.floats, y.floats)
+    r[4].floats = simd.nearest(x.floats)
+    r[5].floats = simd.nearest_within(x.floats, -9, 7)
+    r[6].words = simd.least_of(a.words, b.words)
+    r[7].words = simd.look_up(a.bytes, nibbles.words)
     r[8].floats = simd.from_half(simd.to_half(x.floats * simd.splat(1.0001)))
     simd.store_shorts(&narrow, simd.to_half(x.floats))
     r[9].floats = simd.load_halves(&narrow)

@@ -14,7 +14,9 @@ from ggufsmith.core.writer import file_size
 
 SHARD_ENDING = re.compile(r"-\d{5}-of-\d{5}$")  # of a file's stem
 _MOST_SHARDS = (1 << 16) - 1
-_NUMBER, _COUNT, _TENSORS = "split.no", "split.count", "split.tensors.count"
+_NUMBER = "split.no"
+_COUNT = "split.count"
+_TENSORS = "split.tensors.count"
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ def sharded(model: Model, path: Path, limit: ShardLimit) -> dict[Path, Model]:
         keys |= {_NUMBER: np.uint16(number), _COUNT: np.uint16(count), _TENSORS: np.int32(len(model.tensors))}
         return replace(model, metadata=keys, tensors=tensors)
 
-    groups, size = [dict[str, Tensor]()], file_size(shard(0, 0, {})) + alignment
+    groups = [dict[str, Tensor]()]
+    size = file_size(shard(0, 0, {})) + alignment
     for name, tensor in model.tensors.items():
         extra = padded(tensor.nbytes, alignment) + len(name.encode(errors="replace")) + 24 + 8 * len(tensor.shape)
         if (groups[-1] or len(groups) == 1) and not limit.allows(size + extra, len(groups[-1]) + 1):
@@ -61,7 +64,8 @@ def read_model(path: Path) -> Model:
     prefix = SHARD_ENDING.sub("", path.stem)
     if path != _shard_path(path, prefix, _number(given, _NUMBER), count):
         raise InputError(f"{path}: one of {count} shards, which must keep names like NAME-00001-of-{count:05}.gguf")
-    shards, tensors = list[Model](), dict[str, Tensor]()
+    shards = list[Model]()
+    tensors = dict[str, Tensor]()
     for number in range(count):
         shards.append(shard := read_gguf(_shard_path(path, prefix, number, count)))
         marks = [_number(shard, key) for key in (_NUMBER, _COUNT, _TENSORS)]

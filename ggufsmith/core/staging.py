@@ -13,7 +13,9 @@ from ggufsmith.core.errors import InputError, blame
 
 log = logging.getLogger(__name__)
 
-_LOCK, _JOB, _SAVED = ".lock", ".job", ".saved"
+_LOCK = ".lock"
+_JOB = ".job"
+_SAVED = ".saved"
 
 
 def check_output(path: Path, inputs: Iterable[Path]) -> None:
@@ -47,7 +49,8 @@ def workspace(path: Path, job: str = "") -> Iterator[Path]:
     folder = workspace_of(path)
     with blame(path, OSError):
         made = [parent for parent in path.parents if not parent.exists()]
-        lock, keep = _lock(folder), False
+        lock = _lock(folder)
+        keep = False
         try:
             if not (job and (folder / _SAVED).exists() and (folder / _JOB).read_text() == job):
                 _empty(folder)

@@ -127,7 +127,8 @@ def thread_count() -> int:
 
 def parallel_map(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
     """The results in the order of the items. If items fail, the first one's error is raised."""
-    pool, work = _pool.get(), list(items)
+    pool = _pool.get()
+    work = list(items)
     if pool and pool.closed:  # after Ctrl-C, the other threads stop here
         raise CancelledError
     if pool is None or pool.size == 1 or len(work) < 2:

@@ -44,7 +44,8 @@ def layout(model: Model) -> Layout:
     alignment = alignment_of(model)
     parts = [MAGIC, struct.pack("<IQQ", VERSION, len(model.tensors), len(model.metadata))]
     parts += [_strings([key]) + _value(value) for key, value in model.metadata.items()]
-    offsets, end = {}, 0
+    offsets = {}
+    end = 0
     for name, tensor in model.tensors.items():
         count = len(tensor.shape)
         parts += [_strings([name]), struct.pack(f"<I{count}QIQ", count, *tensor.shape[::-1], tensor.type, end)]
@@ -71,7 +72,8 @@ class Writer:
         self._files = {path: layout(model) for path, model in files.items()}
         self._tensors = {name: tensor for model in files.values() for name, tensor in model.tensors.items()}
         self._places = {name: (path, at) for path, file in self._files.items() for name, at in file.offsets.items()}
-        self.paths, self.size = list(files), sum(file.size for file in self._files.values())
+        self.paths = list(files)
+        self.size = sum(file.size for file in self._files.values())
 
     def create(self) -> None:
         """The headers, and room for the tensors."""
@@ -84,7 +86,8 @@ class Writer:
 
     def put(self, name: str, first_row: int, data: Bytes) -> None:
         """Store rows of a tensor, from any thread."""
-        tensor, (path, offset) = self._tensors[name], self._places[name]
+        tensor = self._tensors[name]
+        (path, offset) = self._places[name]
         with path.open("r+b") as file:
             file.seek(offset + first_row * row_bytes(tensor.type, tensor.columns))
             file.write(np.ascontiguousarray(data).data)

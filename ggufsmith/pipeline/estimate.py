@@ -20,7 +20,9 @@ from ggufsmith.runtime.passes.costs import FISHER_TOKENS, Costs
 from ggufsmith.runtime.passes.layers import PASS_TOKENS
 
 # What one weight costs to encode and check, in the time of one multiply-add.
-_PER_WEIGHT, _PER_TUNED_WEIGHT, _LATTICE_FACTOR = 500, 6000, 3
+_PER_WEIGHT = 500
+_PER_TUNED_WEIGHT = 6000
+_LATTICE_FACTOR = 3
 _SHARE_OF_KERNEL = 0.8  # of a lone product's speed, that a whole pass reaches
 _FISHER_PASSES = 5  # what the backward pass costs, in forward ones
 
@@ -73,7 +75,8 @@ def estimate_release(model: Model, presets: Collection[Preset], effort: str, tok
 def _product_rate() -> float:
     """Multiply-adds a second, on one core."""
     matrix = pack(Tensor.from_floats(np.ones((512, 1024), np.float32)), exact=False)
-    x, times = np.ones((TOKEN_BLOCK, 1024), np.float32), []
+    x = np.ones((TOKEN_BLOCK, 1024), np.float32)
+    times = []
     for _ in range(4):
         start = time.perf_counter()
         matrix(x)

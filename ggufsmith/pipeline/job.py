@@ -138,10 +138,8 @@ class Job:
         assert self.chunks is not None
         if self._effort.uses_gradients:
             _ = self._losses  # which gathers the Fisher statistics
-        fisher, unfinished_files = (
-            Fisher(self.saved.folder, self.chunks.size),
-            [path for paths in shards.values() for path in paths],
-        )
+        fisher = Fisher(self.saved.folder, self.chunks.size)
+        unfinished_files = [path for paths in shards.values() for path in paths]
         scale_candidates = self._effort.scale_candidates
         empty = Imatrix({}, [self.dataset], *self.chunks.shape)
 

@@ -53,7 +53,7 @@ class ModelFile:
 
     def __str__(self) -> str:
         size = f"{size_text(self.bytes)} ({self.bytes} bytes), {self.bits_per_weight:.2f} bits per weight"
-        shards = f", in {len(self.files)} shards" * (len(self.files) > 1)
+        shards = f", in {len(self.files)} shards" if len(self.files) > 1 else ""
         return f"{printable(str(self.path or 'Planned'))}: {self.preset}, {size}{shards}"
 
 

@@ -24,7 +24,8 @@ def parse_overrides(texts: Iterable[str], metadata: Mapping[str, Value]) -> dict
         key, equals, value = text.partition("=")
         if not (key.strip() and equals):
             raise InputError(f"cannot read {text!r}: write KEY=VALUE, or KEY=TYPE:VALUE with {', '.join(_EXAMPLES)}")
-        key, (kind, colon, rest) = key.strip(), value.partition(":")
+        key = key.strip()
+        (kind, colon, rest) = value.partition(":")
         stated = _EXAMPLES.get(kind) if colon else None
         like = metadata.get(key, "" if stated is None else stated)
         if stated is not None and _kind(stated) != _kind(like):

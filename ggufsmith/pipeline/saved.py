@@ -52,7 +52,8 @@ class Saved:
         state = read_gguf(self.folder / ".layers")
         if state.get("files", list) != [path.name for path in unfinished_files]:
             return None
-        done, entries = state.get("layers", int), dict[str, Entry]()
+        done = state.get("layers", int)
+        entries = dict[str, Entry]()
         for layer in range(done):
             entries |= read_imatrix(self.folder / f".imatrix.{layer}").entries
         return done, state.tensors, entries

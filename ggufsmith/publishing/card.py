@@ -21,8 +21,10 @@ from ggufsmith.publishing.merging import Card, front_matter, merged
 from ggufsmith.publishing.report import PLOT, FileReport, Origin, Report, TextUsed, Upload
 from ggufsmith.quant.planning.presets import NAMED, PRESETS
 
-CONTEXT, OVERHEAD = 4096, 500_000_000
-ENOUGH_KLD, ENOUGH_COSINE = 0.03, 0.995  # for the recommended file
+CONTEXT = 4096
+OVERHEAD = 500_000_000
+ENOUGH_KLD = 0.03  # for the recommended file
+ENOUGH_COSINE = 0.995
 _MEMORIES = (1, 2, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 2048)  # GiB
 _PIPELINES = {"embedder": "feature-extraction", "reranker": "text-ranking"}
 
@@ -41,11 +43,13 @@ def groups_of(report: Report) -> list[Group]:
 
     def key(file: FileReport) -> tuple[Any, ...]:
         assert file.validation is not None
-        source, sample = file.making.source, file.validation.evaluation.sample
+        source = file.making.source
+        sample = file.validation.evaluation.sample
         is_earlier = not source.is_like(report.files[0].making.source)
         return is_earlier, sample != report.evaluation.sample, source.weights_sha256 or "", sample
 
-    passed, groups = sorted((f for f in report.files if f.passed and f.quality), key=key), []
+    passed = sorted((f for f in report.files if f.passed and f.quality), key=key)
+    groups = []
     for (is_earlier, *_), alike in groupby(passed, key):
         files = sorted(alike, key=lambda file: (file.bytes, file.preset))
         assert files[0].validation is not None
@@ -55,7 +59,8 @@ def groups_of(report: Report) -> list[Group]:
 
 def generated_card(report: Report, repo: str | None) -> Card:
     """With a `repo`, its commands fetch from the hub."""
-    groups, source = groups_of(report), "the card's template"
+    groups = groups_of(report)
+    source = "the card's template"
     files = sorted((file for group in groups for file in group.files), key=lambda file: (file.bytes, file.preset))
     current = [file for group in groups if group.is_current_source for file in group.files] or files
     variables = {
@@ -105,7 +110,7 @@ def with_edits(generated: Card, card: Card | None, report: Report | None) -> Car
     own = version_2.written_by_hand(card.body, report.differences) if report else card.body.strip("\n")
     title = re.match(r"\s*(#.*\n+)?", generated.body)
     assert title is not None
-    return Card(front, title[0] + f"{own}\n\n" * bool(own) + generated.body[title.end() :])
+    return Card(front, title[0] + (f"{own}\n\n" if own else "") + generated.body[title.end() :])
 
 
 def as_uploaded(generated: Card, last: Upload) -> Card:
@@ -114,8 +119,14 @@ def as_uploaded(generated: Card, last: Upload) -> Card:
 
 
 def _front(report: Report, repo: str | None) -> dict[str, Any]:
-    inherited, kind = report.front_matter, report.usage.kind
-    tags = ["gguf", "ggufsmith", *["imatrix"] * bool(report.imatrix), *["conversational"] * (kind == "chat")]
+    inherited = report.front_matter
+    kind = report.usage.kind
+    tags = [
+        "gguf",
+        "ggufsmith",
+        *(["imatrix"] if report.imatrix else []),
+        *(["conversational"] if kind == "chat" else []),
+    ]
     return {
         **report.licence,
         **({"base_model": report.hub_id, "base_model_relation": "quantized"} if report.hub_id else {}),
@@ -166,7 +177,8 @@ def _figure(value: float, digits: int = 3) -> str:
 def _types(file: FileReport) -> str:
     """Those of the matrices, commonest first. Vectors are always F32."""
     counts = {name: count for name, count in file.tensor_types.items() if name != "F32"} or file.tensor_types
-    text, preset = ", ".join(f"{_escaped(name)} × {count}" for name, count in counts.items()), NAMED.get(file.preset)
+    text = ", ".join(f"{_escaped(name)} × {count}" for name, count in counts.items())
+    preset = NAMED.get(file.preset)
     is_as_named = preset and not file.reallocated and next(iter(counts), "") == preset.base.name
     return text if is_as_named else f"**{text}**"
 
@@ -178,5 +190,5 @@ def _tag(file: FileReport) -> str:
 
 def _base(source: Origin) -> str:
     """As a command names it."""
-    name = f"{source.hub_id}@{source.revision}" + f":{source.file}" * bool(source.file)
+    name = f"{source.hub_id}@{source.revision}" + (f":{source.file}" if source.file else "")
     return shlex.quote(printable(name)) if source.hub_id else "SOURCE"

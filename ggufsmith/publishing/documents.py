@@ -27,7 +27,9 @@ def write_documents(folder: Folder, report: Report, texts: dict[str, str]) -> No
 
 def renew_documents(folder: Folder) -> None:
     """A card that was deleted comes back with the edits that it was last uploaded with."""
-    report, card, last = folder.record, folder.card(), folder.record.upload
+    report = folder.record
+    card = folder.card()
+    last = folder.record.upload
     generated = generated_card(report, last.repo if last else None)
     if card is None and last:
         card = as_uploaded(generated, last)

@@ -26,7 +26,8 @@ from ggufsmith.publishing.report import CARD, DOCUMENTS, REPORT, Checksums, File
 from ggufsmith.publishing.repository import download
 from ggufsmith.publishing.stored import read_report
 
-FAILED, STALE = ".failed", ".stale"
+FAILED = ".failed"
+STALE = ".stale"
 
 
 def labels_sha256(model: Model) -> str:
@@ -43,7 +44,9 @@ def open_folder(path: Path, force: bool = False) -> Iterator["Folder"]:
 
 class Folder:
     def __init__(self, path: Path, force: bool) -> None:
-        self.path, self.force, self.hidden = path, force, path / ".unchecked.part"
+        self.path = path
+        self.force = force
+        self.hidden = path / ".unchecked.part"
         self.workspace = path / "release"  # as `staging.workspace` takes it
         self._sums = dict[tuple[int, ...], str]()
         self._outdated = list[tuple[FileReport, bool]]()  # to go at the next save, and whether to be kept as stale
@@ -132,7 +135,8 @@ class Folder:
     def save(self, report: Report) -> None:
         for file, keep in self._outdated:
             self._remove(file, keep)
-        self.report, self._outdated = report, []
+        self.report = report
+        self._outdated = []
         self.write(REPORT, to_json(report) + "\n", self.hidden)
 
     def add(self, made: Mapping[str, tuple[FileReport, list[Path]]]) -> None:
@@ -155,11 +159,13 @@ class Folder:
     def settle(self, before: FileReport, checked: FileReport) -> None:
         """Gives a file its verdict. One that fails displaces a good one only if that is of another source."""
         assert checked.validation is not None
-        paths, kept, source = self.find(before), [], checked.validation.source_sha256
+        paths = self.find(before)
+        kept = []
+        source = checked.validation.source_sha256
         assert paths is not None
         for old in self.record.files:
             if old.preset != checked.preset or old == before:
-                kept += [old] * (old != before)
+                kept += [old] if old != before else []
             elif old.sha256 == checked.sha256:
                 checked = replace(checked, repo=old.repo)
                 self._remove(old, False, spare=paths)
@@ -169,7 +175,7 @@ class Folder:
                 is_stale = old.validation and old.validation.source_sha256 != source
                 if is_stale:
                     self._remove(old, True, spare=paths)
-                kept += [old] * bool(old.repo or not is_stale)
+                kept += [old] if old.repo or not is_stale else []
         if paths != [self._place(checked, name) for name in checked.sha256]:
             for name, path in zip(checked.sha256, paths, strict=True):
                 path.replace(self.hidden_file(name))

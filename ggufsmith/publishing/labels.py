@@ -5,7 +5,9 @@ from typing import NamedTuple
 
 Place = tuple[float, float]
 
-_CHARACTER, _LINE, _DOT = 8.2, 14, 5  # pixels
+_CHARACTER = 8.2  # pixels, as are the next two
+_LINE = 14
+_DOT = 5
 _DISTANCES = (7, 14, 24, 36, 50, 66, 84, 104, 128, 156, 190)
 _ANGLES = (135, 160, 110, 315, 340, 290, 180, 0, 90, 270, 205, 20, 60, 240)  # below the curve first; 90 is down
 _CROSSING = 60  # what a crossed line costs, in pixels of distance
@@ -27,7 +29,9 @@ class Box(NamedTuple):
 
 def place_labels(points: list[Place], labels: list[str], others: list[Place], frame: tuple[int, ...]) -> list[Box]:
     """Each takes the nearest free place, and the most crowded points choose first. A line leads to it."""
-    dots, boxes, lines = [_around(place, _DOT) for place in (*points, *others)], dict[int, Box](), list[Box]()
+    dots = [_around(place, _DOT) for place in (*points, *others)]
+    boxes = dict[int, Box]()
+    lines = list[Box]()
     inside = Box(*frame)
 
     def cost(point: Place, box: Box) -> float:
@@ -41,7 +45,8 @@ def place_labels(points: list[Place], labels: list[str], others: list[Place], fr
 
     crowding = [sum(math.dist(point, other) < 50 for other in points) for point in points]
     for index in sorted(range(len(points)), key=lambda index: -crowding[index]):
-        point, width = points[index], _CHARACTER * len(labels[index]) + 2
+        point = points[index]
+        width = _CHARACTER * len(labels[index]) + 2
         choices = [_beside(point, width, distance, angle) for distance in _DISTANCES for angle in _ANGLES]
         boxes[index] = min(choices, key=lambda box: round(cost(point, box)))
         lines += _along(point, boxes[index].nearest(*point))
@@ -60,7 +65,8 @@ def _along(start: Place, end: Place) -> list[Box]:
 
 
 def _beside(point: Place, width: float, distance: float, angle: float) -> Box:
-    across, down = math.cos(math.radians(angle)), math.sin(math.radians(angle))
+    across = math.cos(math.radians(angle))
+    down = math.sin(math.radians(angle))
     side, level = (max(-1, min(1, 3 * part)) for part in (across, down))
     left = round(point[0] + distance * across + (side - 1) * width / 2, 1)
     top = round(point[1] + distance * down + (level - 1) * _LINE / 2, 1)

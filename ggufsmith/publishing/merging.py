@@ -67,7 +67,9 @@ def merged(base: Card, edited: Card, other: Card, keep_both: bool = False) -> Ca
 
 def _merged_front(base: Card, edited: Card, other: Card) -> str:
     """Field by field, since the hub's editor writes it anew."""
-    before, ours, theirs = base.fields, edited.fields, other.fields
+    before = base.fields
+    ours = edited.fields
+    theirs = other.fields
     fields = {}
     for key in theirs | ours:
         old, own, new = (side.get(key, _ABSENT) for side in (before, ours, theirs))
@@ -84,14 +86,17 @@ def _merged_front(base: Card, edited: Card, other: Card) -> str:
 
 def _merged(base: list[str], edited: list[str], other: list[str], conflict: Conflict, keep_both: bool) -> list[str]:
     """What `other` changes in a part that `edited` removed stays out, unless `keep_both`."""
-    (ours, our_gaps), (theirs, their_gaps) = _aligned(base, edited), _aligned(base, other)
+    (ours, our_gaps) = _aligned(base, edited)
+    (theirs, their_gaps) = _aligned(base, other)
     result = list[str]()
     for index in range(len(base) + 1):
         around = [ours[i] for i in (index - 1, index) if 0 <= i < len(base) and base[i]]
         is_removed = bool(around) and all(own is None for own in around)
         result += _together([] if is_removed and not keep_both else their_gaps[index], our_gaps[index])
         if index < len(base):
-            item, own, new = base[index], ours[index], theirs[index]
+            item = base[index]
+            own = ours[index]
+            new = theirs[index]
             if own is not None and new is not None and len({item, own, new}) == 3:
                 result += conflict(item, own, new)
             elif (kept := new if own == item or (keep_both and own is None and new != item) else own) is not None:
@@ -102,12 +107,16 @@ def _merged(base: list[str], edited: list[str], other: list[str], conflict: Conf
 def _aligned(base: list[str], changed: list[str]) -> tuple[list[str | None], list[list[str]]]:
     """What each item became, or None if it was removed, and what was put before each and at the end."""
     became: list[str | None] = [None] * len(base)
-    gaps, done, after = [list[str]() for _ in range(len(base) + 1)], 0, 0
+    gaps = [list[str]() for _ in range(len(base) + 1)]
+    done = 0
+    after = 0
     for tag, start, end, first, last in SequenceMatcher(None, base, changed, autojunk=False).get_opcodes():
         same = zip(range(end - start), range(last - first), strict=False)
         for i, j in same if tag == "equal" else _pairs(base[start:end], changed[first:last]):
             gaps[after] += changed[done : first + j]
-            became[start + i], done, after = changed[first + j], first + j + 1, start + i + 1
+            became[start + i] = changed[first + j]
+            done = first + j + 1
+            after = start + i + 1
     gaps[after] += changed[done:]
     return became, gaps
 

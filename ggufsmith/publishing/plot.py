@@ -10,9 +10,11 @@ from ggufsmith.publishing.labels import place_labels
 from ggufsmith.publishing.report import FileReport
 from ggufsmith.runtime.evaluation.agreement import Agreement
 
-_WIDTH, _HEIGHT = 860, 540
+_WIDTH = 860
+_HEIGHT = 540
 _LEFT, _TOP, _RIGHT, _BOTTOM = _FRAME = 80, 40, 820, 480
-_BLUE, _GREY = "#1d4ed8", "#9ca3af"
+_BLUE = "#1d4ed8"
+_GREY = "#9ca3af"
 
 
 class _Point(NamedTuple):

@@ -258,4 +258,4 @@ class Report:
 
     def _verdict(self, file: FileReport) -> str:
         is_on_another_text = file.validation and file.validation.evaluation.sample != self.evaluation.sample
-        return ("passed" if file.passed else "FAILED") + ", on other text" * bool(is_on_another_text)
+        return ("passed" if file.passed else "FAILED") + (", on other text" if is_on_another_text else "")

@@ -36,8 +36,11 @@ class Repository:
         from huggingface_hub import HfApi, RepoFile
 
         check_repo(repo)
-        self._api, self._public, self.revision = HfApi(), public, None
-        self._files, self._sums = dict[str, RepoFile](), dict[str, str]()
+        self._api = HfApi()
+        self._public = public
+        self.revision = None
+        self._files = dict[str, RepoFile]()
+        self._sums = dict[str, str]()
         with blame_hub(repo, "the hub did not say whose it is"):
             self.name = repo if "/" in repo else retried(lambda: self._api.get_full_repo_name(repo))
         try:
@@ -47,7 +50,8 @@ class Repository:
         except Missing:
             return
         self._refuse_public(info.private)
-        self.revision, self._files = info.sha, {file.path: file for file in listing if isinstance(file, RepoFile)}
+        self.revision = info.sha
+        self._files = {file.path: file for file in listing if isinstance(file, RepoFile)}
 
     def __contains__(self, name: str) -> bool:
         return name in self._files

@@ -22,7 +22,8 @@ _hints = cache(get_type_hints)
 
 def read_report(path: Path, shown: str | None = None) -> Report:
     """One of any version that a release has written. Errors call it `shown`."""
-    stored, shown = read_json(path), shown or str(path)
+    stored = read_json(path)
+    shown = shown or str(path)
     if stored.get("report_version") not in (2, REPORT_VERSION):
         raise InputError(f"{shown}: not a release's report, or one from a later ggufsmith")
     with blame(f"{shown}: a damaged report", *MALFORMED, RecursionError):
@@ -51,7 +52,8 @@ def _check_names(report: Report) -> None:
 
 def _typed(kind: Any, value: Any) -> Any:
     """JSON as the annotated type. It has null for NaN."""
-    origin, arguments = get_origin(kind), get_args(kind)
+    origin = get_origin(kind)
+    arguments = get_args(kind)
     if origin in (UnionType, Union):
         for choice in arguments[::-1]:
             with suppress(TypeError):

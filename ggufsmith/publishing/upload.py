@@ -19,7 +19,8 @@ def catch_up(folder: Folder, hub: Repository) -> None:
     """Takes what the hub has into the folder's record. No model is downloaded, and nothing is written yet."""
     if not folder.force:
         hub.refuse_foreign([SUMS, PLOT])
-    ours, theirs = folder.report, hub.report
+    ours = folder.report
+    theirs = hub.report
     there = [replace(file, repo=hub.name) for file in theirs.listed if hub.has_all_of(file)] if theirs else []
     if ours is None:
         if theirs:
@@ -97,7 +98,8 @@ def _as_it_stands(own: FileReport, there: list[FileReport], folder: Folder, hub:
 
 def _may_replace(own: FileReport, theirs: FileReport, folder: Folder) -> bool:
     """A file that was made without a look at the hub does not displace a better one there."""
-    ours, other = own.making, theirs.making
+    ours = own.making
+    other = theirs.making
     is_alike = other.source.weights_sha256 is None or ours.source.is_like(other.source)
     is_worse = is_alike and other.is_better_than(ours)
     if is_worse and not folder.force:
@@ -119,8 +121,10 @@ def _with_companions(report: Report, folder: Folder, hub: Repository) -> Report:
 
 def _card_of_both(generated: Card, folder: Folder, hub: Repository) -> Card:
     """Each side's edits are first carried over to the new text. They are then merged from the last upload's."""
-    report, last = folder.record, folder.record.upload
-    here, there = with_edits(generated, folder.card(), report), with_edits(generated, hub.card, hub.report)
+    report = folder.record
+    last = folder.record.upload
+    here = with_edits(generated, folder.card(), report)
+    there = with_edits(generated, hub.card, hub.report)
     if not (last and last.repo == hub.name and hub.card):
         return merged(generated, here, there, keep_both=True)
     return merged(as_uploaded(generated, last), here, there, keep_both=True)

@@ -31,7 +31,8 @@ _HASHED_SINCE = ("sentence_bert_config.json", "config_sentence_transformers.json
 
 def migrated(stored: dict[str, Any]) -> dict[str, Any]:
     """There, one run made every file, so each gets that run's settings."""
-    settings, text = stored["settings"], stored["calibration"]
+    settings = stored["settings"]
+    text = stored["calibration"]
     origin = {key: stored[key] for key in ("name", "hub_id", "revision")}
     origin |= {"weights_sha256": None, "keys": {}}
     calibration = text and {"text": text, "imatrix_sha256": None, "most_chunks": text["chunks"]}

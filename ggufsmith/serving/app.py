@@ -26,7 +26,8 @@ from ggufsmith.serving.events import Event, Events
 
 log = logging.getLogger(__name__)
 
-BODY_LIMIT, BODY_SECONDS = 4 << 20, 60
+BODY_LIMIT = 4 << 20
+BODY_SECONDS = 60
 
 Endpoint = Callable[[Engine, Any, Call], Json | None]
 
@@ -147,16 +148,20 @@ async def _respond(request: Request, engine: Engine, work: Callable[[Call], Json
 
 def _error(error: Exception) -> tuple[int, Json]:
     """In OpenAI's shape."""
-    status, message, parameter = 400, str(error), None
+    status = 400
+    message = str(error)
+    parameter = None
     if isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
+        status = error.status_code
+        message = error.detail
     elif isinstance(error, ValidationError):
         first = error.errors()[0]
         parameter = str(first["loc"][0]) if first["loc"] else None
         message = f"{parameter or 'the body'}: {first['msg']}"
     elif not isinstance(error, InputError | Abandoned | ClientDisconnect):
         log.error("a request failed", exc_info=error)
-        status, message = 500, "the server failed; its log says why"
+        status = 500
+        message = "the server failed; its log says why"
     kind = _ERROR_TYPES.get(status, "invalid_request_error")
     return status, {
         "error": {"message": message.encode(errors="replace").decode(), "type": kind, "param": parameter, "code": None}

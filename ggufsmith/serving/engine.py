@@ -46,7 +46,9 @@ class Call:
 
 class Engine:
     def __init__(self, source: Source, context: int | None, device: str, threads: int | None, started: float) -> None:
-        self.name, self.model, self._threads = source.name, weights_of(source), threads
+        self.name = source.name
+        self.model = weights_of(source)
+        self._threads = threads
         self._device = device
         self.model = replace(self.model, source=source.name)  # clients see errors, and are not shown paths
         self._generator = Generator(self.model, context, started) if generates(self.model) else None

@@ -13,8 +13,10 @@ _REST = 0.04  # seconds
 
 class Events:
     def __init__(self) -> None:
-        self._waiting, self._resting = deque[Event](), False
-        self._loop, self._ready = asyncio.get_running_loop(), asyncio.Event()
+        self._waiting = deque[Event]()
+        self._resting = False
+        self._loop = asyncio.get_running_loop()
+        self._ready = asyncio.Event()
 
     def send(self, event: Event) -> None:
         """From any thread."""

@@ -70,7 +70,8 @@ def _answer(engine: Engine, request: NativeRequest, call: Call, ids: list[int]) 
         if request.stream:
             call.send(part(text, tokens))
 
-    scored, sampling = list[Scored](), request.sampling(engine.model)
+    scored = list[Scored]()
+    sampling = request.sampling(engine.model)
     prompt = Prompt(ids, sampling, request.max_tokens, request.stops, request.ignore_eos, request.n_probs or None)
     result = engine.generator.complete(prompt, listen, call.check)
     last = (part("", []) if request.stream else part(result.text, scored)) | {

@@ -26,7 +26,8 @@ Choice = Callable[[int, str, list[Scored]], Json]  # from an index, a text and i
 def chat_completions(engine: Engine, request: ChatRequest, call: Call) -> Json | None:
     variables = (request.chat_template_kwargs or {}) | {"tools": request.tools}
     text = engine.generator.template.render([m.plain() for m in request.messages], True, datetime.now(), variables)
-    log_probs, begun = (request.top_logprobs or 0) if request.logprobs else None, set[int]()
+    log_probs = (request.top_logprobs or 0) if request.logprobs else None
+    begun = set[int]()
 
     def token(index: int, log_prob: float | None) -> Json:
         data = engine.tokenizer.piece(index, special=True)
@@ -46,7 +47,7 @@ def chat_completions(engine: Engine, request: ChatRequest, call: Call) -> Json |
         return {"delta" if request.stream else "message": message, "logprobs": scores}
 
     prompts = _prompts(engine, request, [engine.tokenizer.encode(text, False)], log_probs, False)
-    return _answer(engine, request, call, prompts, "chat.completion" + ".chunk" * bool(request.stream), choice)
+    return _answer(engine, request, call, prompts, "chat.completion" + (".chunk" if request.stream else ""), choice)
 
 
 def completions(engine: Engine, request: CompletionRequest, call: Call) -> Json | None:
@@ -112,9 +113,11 @@ def _answer(
     engine: Engine, request: Generation, call: Call, prompts: list[Prompt], kind: str, choice: Choice
 ) -> Json | None:
     head = {"id": f"cmpl-{uuid.uuid4().hex}", "object": kind, "created": call.created, "model": engine.name}
-    choices, results = list[Json](), list[Completion]()
+    choices = list[Json]()
+    results = list[Completion]()
     for index, prompt in enumerate(prompts):
-        texts, scored = list[str](), list[Scored]()
+        texts = list[str]()
+        scored = list[Scored]()
 
         def listen(
             text: str, tokens: list[Scored], index: int = index, texts: list[str] = texts, scored: list[Scored] = scored
@@ -138,7 +141,8 @@ def _answer(
 
 
 def _usage(results: Sequence[Completion], choices: int) -> Json:
-    read, written = sum(r.timings.prompt_tokens for r in results[::choices]), sum(len(r.ids) for r in results)
+    read = sum(r.timings.prompt_tokens for r in results[::choices])
+    written = sum(len(r.ids) for r in results)
     cached = {"cached_tokens": sum(r.timings.cached_tokens for r in results[::choices])}
     return {
         "prompt_tokens": read,

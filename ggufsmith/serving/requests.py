@@ -8,7 +8,11 @@ from ggufsmith.core.errors import InputError
 from ggufsmith.core.model import Model
 from ggufsmith.runtime.generation.sampling import Sampling
 
-MOST_INPUTS, MOST_CHOICES, MOST_LOG_PROBS, MOST_STOPS, LONGEST_STOP = 2048, 16, 100, 64, 1024
+MOST_INPUTS = 2048
+MOST_CHOICES = 16
+MOST_LOG_PROBS = 100
+MOST_STOPS = 64
+LONGEST_STOP = 1024
 
 Ids = list[StrictInt]
 Inputs = str | Ids | Annotated[list[str | Ids], Field(max_length=MOST_INPUTS)]

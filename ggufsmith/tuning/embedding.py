@@ -19,7 +19,8 @@ from ggufsmith.runtime.passes.hessians import Sample, hessian_sums
 from ggufsmith.runtime.passes.layers import final_states
 from ggufsmith.tuning.fitting import rounded, within_tolerance
 
-_STATE_TOKENS, _TRIAL_TOKENS = 4096, 2048
+_STATE_TOKENS = 4096
+_TRIAL_TOKENS = 2048
 _OUTLIER = 32  # times the median feature's size
 _WIDENINGS = (0.1, WIDEST_FOLD)
 
@@ -38,12 +39,15 @@ class Embedding:
     """
 
     def __init__(self, model: Model, chunks: Ints, scale_candidates: int) -> None:
-        self._model, self._chunks, self._scale_candidates = model, chunks, scale_candidates
+        self._model = model
+        self._chunks = chunks
+        self._scale_candidates = scale_candidates
         self._table = model.tensors[EMBEDDING]
 
     def as_type(self, type: Type) -> Model:
         """The source model with its embedding in this type."""
-        model, table = self._model, self._table
+        model = self._model
+        table = self._table
         with blame(f"{model.source}: {EMBEDDING}", OverflowError):
             if "output.weight" in model.tensors or not gives_logits(model) or type not in FORMATS:
                 plain = Tensor(table.shape, type, lambda rows: recode(table.read(rows), table.type, type))
@@ -56,7 +60,8 @@ class Embedding:
 
     @cached_property
     def _states(self) -> Floats:
-        network, chunks = network_for(self._model, self._chunks.shape[1]), spread_over(self._chunks, _STATE_TOKENS)
+        network = network_for(self._model, self._chunks.shape[1])
+        chunks = spread_over(self._chunks, _STATE_TOKENS)
         with progress("embedding", chunks.size * len(network.layers)) as advance:
             return final_states(network, chunks, advance, exact=False).reshape(chunks.size, -1)
 
@@ -74,9 +79,11 @@ class Embedding:
         return [np.ones_like(sizes), *worthwhile]
 
     def _folded(self, type: Type, factors: Floats) -> Model:
-        table, tensors = self._columns.folded(factors), dict(self._model.tensors)
+        table = self._columns.folded(factors)
+        tensors = dict(self._model.tensors)
         statistics = hessian_sums([Sample(self._states / factors, np.ones(len(self._states), np.float32))])
-        hessian, correction = statistics.hessian([type]), Correction.among([type])
+        hessian = statistics.hessian([type])
+        correction = Correction.among([type])
 
         def read(rows: slice) -> Bytes:
             part = decode(table.read(rows), table.type)

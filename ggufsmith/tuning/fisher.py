@@ -38,7 +38,8 @@ class Fisher:
         """`places` says where in the text each token of this pass is."""
         if not traces[0].gradients:
             return
-        names, squares = traces[0].site.names, np.zeros(self.tokens, np.float32)
+        names = traces[0].site.names
+        squares = np.zeros(self.tokens, np.float32)
         for trace in traces:
             squares[places[trace.places]] += np.sum(trace.tokens, axis=0)
         self._add("tokens", names[0], squares)
@@ -74,7 +75,8 @@ class Fisher:
 
 def _banded_gram(gradients: list[Floats]) -> Floats:
     """The blocks on the Gram matrix's diagonal, one above another."""
-    rows, gains = gradients[0].shape[1], [tempering(g, _LONGEST_GRADIENT) for g in gradients]
+    rows = gradients[0].shape[1]
+    gains = [tempering(g, _LONGEST_GRADIENT) for g in gradients]
     gram = np.zeros((rows, min(rows, _BAND)), np.float32)
     for band in slices(rows, _BAND):
         samples = [Sample(np.ascontiguousarray(g[:, band]), gain) for g, gain in zip(gradients, gains, strict=True)]

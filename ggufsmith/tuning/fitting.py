@@ -26,7 +26,8 @@ def fit(
     correction: Correction,
 ) -> dict[str, Tensor]:
     """The targets in `statistics` are the errors of the outputs if `to_outputs`, and else those of the inputs."""
-    hessian, errors = statistics.hessian(types[name] for name in weights), statistics.crosses
+    hessian = statistics.hessian(types[name] for name in weights)
+    errors = statistics.crosses
     # With fewer tokens than columns, as a rare expert has, any error could be fitted and none predicted.
     well_seen = statistics.tokens >= errors.shape[2]
     move = regress(errors, hessian) if well_seen else np.zeros_like(errors[0])
@@ -52,7 +53,9 @@ def rounded(
 
 def within_tolerance(tensor: Tensor, source: Floats, importance: Floats, correction: Correction) -> Tensor:
     """Rows that tuning took too far from the source are rounded plainly, or all of them if that is not enough."""
-    data, type, tolerance = tensor.read_all(), tensor.type, Tolerance.of(tensor.type, correction)
+    data = tensor.read_all()
+    type = tensor.type
+    tolerance = Tolerance.of(tensor.type, correction)
 
     def sums_of(rows: slice) -> Sums:
         return row_sums(decode(data[rows], type), source[rows])
@@ -70,7 +73,8 @@ def within_tolerance(tensor: Tensor, source: Floats, importance: Floats, correct
 
 
 def _product(a: Floats, b: Floats) -> Floats:
-    out, device = np.empty((len(a), b.shape[1]), np.float32), algebra()
+    out = np.empty((len(a), b.shape[1]), np.float32)
+    device = algebra()
     held = device.put(b)
     parallel_map(lambda rows: np.copyto(out[rows], device.get(device.put(a[rows]) @ held)), slices(len(a), 256))
     return out

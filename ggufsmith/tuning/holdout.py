@@ -8,7 +8,8 @@ from ggufsmith.core.model import Floats, Ints, Model
 from ggufsmith.runtime.evaluation.chunks import evenly
 from ggufsmith.runtime.evaluation.comparison import compare, is_worse
 
-_CHUNKS_FOR_EACH, _MOST_CHUNKS = 16, 4
+_CHUNKS_FOR_EACH = 16
+_MOST_CHUNKS = 4
 
 
 def held_out(chunks: Ints) -> list[int]:

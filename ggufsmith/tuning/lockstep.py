@@ -23,7 +23,8 @@ from ggufsmith.runtime.backends.choice import HOST_BACKEND, host_product
 from ggufsmith.runtime.modules.linear import Linear, Site
 from ggufsmith.runtime.passes.hessians import Sample, hessian_sums, tempering
 from ggufsmith.runtime.passes.imatrix import Collector
-from ggufsmith.runtime.passes.layers import Run, batch_rows, batches_of
+from ggufsmith.runtime.passes.layers import batch_rows, batches_of
+from ggufsmith.runtime.passes.run import Run
 from ggufsmith.runtime.passes.weights import Weights
 from ggufsmith.tuning.fisher import Fisher
 from ggufsmith.tuning.fitting import fit
@@ -71,30 +72,28 @@ class _Stream:
         self.batches = batches_of(self.network, HOST_BACKEND.get(), chunks, predicts=True)
         self.goals: dict[int, Floats] = {}  # by batch: the residual stream as the last branch left it
         self._looked_up = set(self.batches[0].side)
+        self.sites: list[Site] = []
         self._runs: list[Run] = []
-
-    @property
-    def sites(self) -> list[Site]:
-        return [run.site for run in self._runs if run.site]
 
     def enter(self, layer: int, choices: list[dict[str, Ints]]) -> None:
         for batch, shared in zip(self.batches, choices, strict=True):
             batch.choices = shared
-        self._runs = parallel_map(Run, map(self.network.calibrated[layer].forward, self.batches))
+        self._runs = [Run(self.network.calibrated[layer].forward(batch)) for batch in self.batches]
+        self.sites = list(filter(None, parallel_map(lambda run: run.site, self._runs)))
 
     def proceed(self, products: Callable[[Site], list[Floats]], leads: bool = False) -> None:
         """To the next site. At the end of the layer there are no sites."""
-        sites = self.sites
 
-        def step(index: int) -> None:
-            site = sites[index]
+        def step(index: int) -> Site | None:
+            site = self.sites[index]
             outputs = products(site)
             if leads and site.writes_residual:
                 self.goals[index] = cpu.take_rows(self.batches[index].x, site.route.rows)
                 cpu.add_rows(self.goals[index], outputs[0], site.route.gains, np.arange(len(outputs[0])))
             self._runs[index].send(outputs)
+            return self._runs[index].site
 
-        parallel_map(step, range(len(sites)))
+        self.sites = list(filter(None, parallel_map(step, range(len(self.sites)))))
 
     def arrays(self) -> dict[str, Floats]:
         """What the layers have made."""

@@ -74,10 +74,8 @@ def _tensor_losses(traces: list[Trace], fisher: Fisher, places: Ints) -> Losses:
     names = traces[0].site.names
     stacks = [linear.weight for linear in traces[0].site.linears]
     experts = stacks[0].matrices
-    token_weights, reliefs = (
-        fisher.token_weights(names[0])[places],
-        [_relief(fisher.output_hessians(name)) for name in names],
-    )
+    token_weights = fisher.token_weights(names[0])[places]
+    reliefs = [_relief(fisher.output_hessians(name)) for name in names]
     chosen = range(0, experts, max(1, experts // _EXPERTS))
 
     def expert_losses(expert: int) -> list[dict[Type, float]]:
@@ -85,7 +83,8 @@ def _tensor_losses(traces: list[Trace], fisher: Fisher, places: Ints) -> Losses:
         rows = [np.sum([t.rows[i] for t in own], axis=0, dtype=float) * relief for i, relief in enumerate(reliefs)]
         return _site_losses(own, token_weights, [stack.matrix(expert) for stack in stacks], rows)
 
-    measured, losses = parallel_map(expert_losses, chosen), Losses()
+    measured = parallel_map(expert_losses, chosen)
+    losses = Losses()
     for index, name in enumerate(names):
         gradients = np.array([trace.rows[index].sum(dtype=float) for trace in traces])
         share = gradients[[trace.site.index in chosen for trace in traces]].sum() / max(gradients.sum(), 1e-300)
@@ -111,16 +110,19 @@ def _site_losses(
     traces: list[Trace], token_weights: Floats, matrices: list[Tensor], row_weights: list[Floats]
 ) -> list[dict[Type, float]]:
     """The rounding sees the inputs as tuning will, and is judged with each token counted by its gradient."""
-    types, inputs = candidate_types(matrices[0]), np.concatenate([trace.site.inputs for trace in traces])
+    types = candidate_types(matrices[0])
+    inputs = np.concatenate([trace.site.inputs for trace in traces])
     samples = [Sample.tempered(t.site.inputs, t.site.route.gains * token_weights[t.places]) for t in traces]
     hessian = hessian_sums(samples).hessian(types)
     noise = {block: _input_noise(inputs, block) for block in {FORMATS[t].block for t in types if t in FORMATS}}
 
     def losses(index: int) -> dict[Type, float]:
-        tensor, weights = matrices[index], row_weights[index]
+        tensor = matrices[index]
+        weights = row_weights[index]
         shares = np.concatenate([trace.tokens[index] for trace in traces])
         shares /= max(shares.sum(), 1e-37)
-        sample, result = _sampled_rows(tensor, weights), {}
+        sample = _sampled_rows(tensor, weights)
+        result = {}
         errors = [
             floats_of(rounded(sample.take(hessian.order, axis=1), hessian, type, EFFORTS["tuned"].scale_candidates))
             - sample

@@ -13,7 +13,8 @@ cdef void round_span(const Layout* f, const Grid* grid, const vf* x, int count, 
     cdef vi word
     cdef int sub, i, k
     for sub in range(count // f.sub):
-        line.scale, line.offset = sub_scale(f, span, sub), sub_offset(f, span, sub)
+        line.scale = sub_scale(f, span, sub)
+        line.offset = sub_offset(f, span, sub)
         line = inverse(line)
         for i in range(sub * f.sub // 4, (sub + 1) * f.sub // 4):
             word = splat_bits(0)
@@ -64,7 +65,8 @@ cdef void restore_gain(const Layout* f, const vf* x, const vf* weight, float sha
         own = multiply_add(weight[i] * x[i], x[i], own)
         held = multiply_add(weight[i] * x[i], q[i], held)
     gain = multiply_add(clamp(quotient(own, held), 1, 1.3) - splat(1), splat(share), splat(1))
-    span.d[0], span.dmin[0] = to_half(from_half(span.d[0]) * gain), to_half(from_half(span.dmin[0]) * gain)
+    span.d[0] = to_half(from_half(span.d[0]) * gain)
+    span.dmin[0] = to_half(from_half(span.dmin[0]) * gain)
 
 
 def encode(search, int source_type, const uint8_t[:, ::1] source, const float[::1] importance, uint8_t[:, ::1] out):

@@ -48,7 +48,8 @@ def recode(data: Bytes, source: Type, target: Type, importance: Floats | None = 
         return data
     if source not in FLOAT_TYPES:
         return encode(decode(data, source), target, importance)
-    columns, peak = columns_of(data, source), 0.0
+    columns = columns_of(data, source)
+    peak = 0.0
     if columns % GGML_QUANT_SIZES[target][0]:
         raise ValueError(f"rows of {columns} weights are not whole {target.name} blocks")
     out = np.empty((len(data), row_bytes(target, columns)), np.uint8)
@@ -82,8 +83,10 @@ def all_finite(data: Bytes, type: Type) -> bool:
             return int(_units(data, format, Field.D).max()) <= _TOP_EXPONENT
         fields = (Field.D, Field.DMIN) if format.has_offset else (Field.D,)
         return all(all_finite(_units(data, format, field).view(np.uint8), Type.F16) for field in fields)
-    size, infinity = row_bytes(type, 1), FLOAT_TYPES[type]
-    most_positive, most_negative = int(data.view(f"i{size}").max()), int(data.view(f"u{size}").max())
+    size = row_bytes(type, 1)
+    infinity = FLOAT_TYPES[type]
+    most_positive = int(data.view(f"i{size}").max())
+    most_negative = int(data.view(f"u{size}").max())
     return most_positive < infinity and most_negative < infinity | 1 << 8 * size - 1
 
 

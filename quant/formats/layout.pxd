@@ -50,12 +50,22 @@ cdef inline Layout read_layout(format):
     """The result points into `format`."""
     cdef bytes moves = format.moves, table = format.level_table
     cdef Layout f
-    f.block, f.block_bytes, f.sub, f.has_offset = format.block, format.block_bytes, format.sub, format.has_offset
-    f.lowest, f.top_height, f.top_scale = format.lowest, format.top_height, format.top_scale
-    f.scale_step, f.scale_zero, f.min_zero = format.scale_step, format.scale_zero, format.min_zero
-    f.has_exponent, f.has_trits, f.unit = format.has_exponent, format.has_trits, format.unit
+    f.block = format.block
+    f.block_bytes = format.block_bytes
+    f.sub = format.sub
+    f.has_offset = format.has_offset
+    f.lowest = format.lowest
+    f.top_height = format.top_height
+    f.top_scale = format.top_scale
+    f.scale_step = format.scale_step
+    f.scale_zero = format.scale_zero
+    f.min_zero = format.min_zero
+    f.has_exponent = format.has_exponent
+    f.has_trits = format.has_trits
+    f.unit = format.unit
     f.points = read_points(format.lattice)
-    f.n_moves, f.moves = len(moves) // sizeof(Move), <const Move*><const char*>moves
+    f.n_moves = len(moves) // sizeof(Move)
+    f.moves = <const Move*><const char*>moves
     f.level_table = NULL
     if table:
         f.level_table = table

@@ -22,7 +22,9 @@ cdef inline Points read_points(lattice):
     cdef bytes points, entries
     if lattice is None:
         return Points(0, 0, 0, 0, 0, NULL, NULL)
-    points, entries, levels = lattice.point_table, lattice.entry_table, lattice.levels
+    points = lattice.point_table
+    entries = lattice.entry_table
+    levels = lattice.levels
     return Points(
         lattice.signs, lattice.dimensions, levels[0], levels[len(levels) - 1], len(levels),
         <const uint32_t*><const char*>points, <const uint32_t*><const char*>entries,

@@ -38,6 +38,7 @@ def allocate(options: Mapping[str, list[Option]], budget: int) -> dict[str, Type
     while queue:
         _, name, option = heapq.heappop(queue)
         if (extra := option.bytes - chosen[name].bytes) <= spare:
-            chosen[name], spare = option, spare - extra
+            chosen[name] = option
+            spare = spare - extra
         offer(name)
     return {name: option.type for name, option in chosen.items()}

@@ -162,12 +162,14 @@ def preset_name(model: Model) -> str:
 
 def plan_types(model: Model, preset: Preset, imatrix: bool, pure: bool = False, fixed: Collection[str] = ()) -> Plan:
     """The type of every tensor. `pure` gives all the base type; the rules do not count tensors that are `fixed`."""
-    plan, counts = {name: tensor.type for name, tensor in model.tensors.items()}, Counter[str]()
+    plan = {name: tensor.type for name, tensor in model.tensors.items()}
+    counts = Counter[str]()
     values = sum(role_of(name) == "attn_v" for name in model.tensors)
     for name in sorted(model.tensors, key=lambda name: (layer_of(name), name)):
         if not is_quantizable(name, tensor := model.tensors[name]):
             continue
-        role, wanted = role_of(name), preset.stacks or preset.base
+        role = role_of(name)
+        wanted = preset.stacks or preset.base
         if not (pure or wanted in FLOAT_TYPES):
             place = _place(model, imatrix, counts[role], values)
             if role != "attn_v":
@@ -193,7 +195,9 @@ def _heads(model: Model) -> tuple[int, int]:
 
 
 def _wanted(model: Model, name: str, preset: Preset, place: Place) -> Type:
-    falcon, role, tensor = model.architecture == "falcon", role_of(name), model.tensors[name]
+    falcon = model.architecture == "falcon"
+    role = role_of(name)
+    tensor = model.tensors[name]
     if preset.widens:
         return Type.Q8_0 if role in ("output", "embedding") else _wanted(model, name, PRESETS[preset.widens], place)
     if role == "output" or (role == "embedding" and "output.weight" not in model.tensors):

@@ -14,7 +14,9 @@ from ggufsmith.quant.planning.presets import Plan
 from ggufsmith.quant.planning.roles import fitting_type, is_quantizable
 
 _TYPES = {type.name: type for type in sorted(SUPPORTED)}
-_LONGEST_PATTERN, _MOST_COUNTS, _MATCH_SECONDS = 10_000, 3, 2
+_LONGEST_PATTERN = 10_000
+_MOST_COUNTS = 3
+_MATCH_SECONDS = 2
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,8 @@ def recipe_text(model: Model) -> str:
 
 def apply_rules(model: Model, rules: list[Rule]) -> Plan:
     """The types of the tensors that the rules match. The first rule to match wins."""
-    names, plan = {name: None for name, tensor in model.tensors.items() if is_quantizable(name, tensor)}, Plan()
+    names = {name: None for name, tensor in model.tensors.items() if is_quantizable(name, tensor)}
+    plan = Plan()
     for rule in rules:
         if not (matched := _matches(rule, names)):
             raise InputError(f"{rule.source}: matches no tensor that {model.source} can have quantized")
@@ -77,5 +80,6 @@ def _matches(rule: Rule, names: Collection[str]) -> list[str]:
     import regex  # which, unlike `re`, can give up
 
     with blame(rule.source, regex.error, TimeoutError, RecursionError, ValueError):
-        pattern, deadline = regex.compile(rule.pattern, regex.IGNORECASE), time.monotonic() + _MATCH_SECONDS
+        pattern = regex.compile(rule.pattern, regex.IGNORECASE)
+        deadline = time.monotonic() + _MATCH_SECONDS
         return [name for name in names if pattern.search(name, timeout=max(0, deadline - time.monotonic()))]

@@ -28,7 +28,8 @@ class _Lapack:
     def __init__(self) -> None:
         from ggufsmith.quant import _lapack
 
-        self.invert_root, self.times_upper = _lapack.invert_root, _lapack.times_upper
+        self.invert_root = _lapack.invert_root
+        self.times_upper = _lapack.times_upper
         self.subtract_product = _lapack.subtract_product
         self.put = self.get = np.ascontiguousarray
 

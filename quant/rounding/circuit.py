@@ -26,8 +26,10 @@ class Circuit:
 
 @cache
 def circuit_for(lattice: Lattice) -> Circuit:
-    levels, half = len(lattice.levels), lattice.dimensions // 2
-    terms, steps = levels * lattice.dimensions, list[tuple[int, int]]()
+    levels = len(lattice.levels)
+    half = lattice.dimensions // 2
+    terms = levels * lattice.dimensions
+    steps = list[tuple[int, int]]()
     depths = [0] * terms
 
     def step(a: int, b: int) -> int:
@@ -46,15 +48,19 @@ def circuit_for(lattice: Lattice) -> Circuit:
     for point in map(tuple, lattice.digits.tolist()):
         endings[total(0, point[:half])] |= 1 << total(half, point[half:])
     sums = len(steps)
-    depths_of_sums, depths[:] = depths[:], [lattice.dimensions] * len(depths)
+    depths_of_sums = depths[:]
+    depths[:] = [lattice.dimensions] * len(depths)
     least = {1 << slot: slot for slot in range(terms + sums)}
     for wanted in sorted(set(endings.values()), key=int.bit_count):
-        subsets, parts, missing = [known for known in least if not known & ~wanted], [], wanted
+        subsets = [known for known in least if not known & ~wanted]
+        parts = []
+        missing = wanted
         while missing:
             parts.append(max(subsets, key=lambda known: (known & missing).bit_count()))
             missing &= ~parts[-1]
         while len(parts) > 1:
-            a, b = parts.pop(), parts.pop()
+            a = parts.pop()
+            b = parts.pop()
             least[a | b] = step(least[a], least[b])
             parts.insert(0, a | b)
     assert terms + len(steps) <= SLOTS

@@ -9,7 +9,8 @@ from ggufsmith.core.model import Bytes, Floats, Tensor, Type
 from ggufsmith.core.threads import parallel_map
 from ggufsmith.quant.formats.codec import decode
 
-EMBEDDING, OUTPUT_NORM = "token_embd.weight", ("output_norm.weight", "output_norm.bias")
+EMBEDDING = "token_embd.weight"
+OUTPUT_NORM = ("output_norm.weight", "output_norm.bias")
 WIDEST_FOLD = 0.3  # how far a fold may widen a column, in spreads of a typical one
 
 
@@ -22,7 +23,8 @@ class Columns:
             return np.stack([part.sum(axis=0, dtype=float), np.einsum("ij,ij->j", part, part, dtype=float)])
 
         mean, square = np.sum(parallel_map(sums, table.row_slices()), axis=0) / table.rows
-        self._table, self._means = table, mean.astype(np.float32)
+        self._table = table
+        self._means = mean.astype(np.float32)
         self._spreads = np.sqrt(np.maximum(square - mean**2, 1e-30)).astype(np.float32)
 
     def greatest_factors(self, widening: float) -> Floats:

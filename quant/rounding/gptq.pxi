@@ -19,7 +19,8 @@ cdef void run_on(const Kind* kind, const Grid* grid, const Run* run, const Line*
     cdef vf update, level, error
     cdef int j, k, c
     for c in range(TRIO):
-        to_level[c], out[c].loss = inverse(lines[c]), splat(0)
+        to_level[c] = inverse(lines[c])
+        out[c].loss = splat(0)
     for k in range(run.count):
         for c in range(TRIO):
             x[c] = run.x[k]
@@ -94,9 +95,11 @@ cdef void choose_scale(
             best_min = if_less(outcomes[c].loss, lowest, mins[c], best_min)
             lowest = minimum(outcomes[c].loss, lowest)
     if f.block == f.sub:
-        span.d[sub], span.dmin[sub] = to_int(best_scale), to_half(best_min)
+        span.d[sub] = to_int(best_scale)
+        span.dmin[sub] = to_half(best_min)
     else:
-        span.scales[sub], span.mins[sub] = to_int(best_scale + splat(f.scale_zero)), to_int(best_min)
+        span.scales[sub] = to_int(best_scale + splat(f.scale_zero))
+        span.mins[sub] = to_int(best_min)
 
 
 cdef void feed_span(
@@ -134,7 +137,8 @@ cdef void feed_span(
             choose_points(f, finder, &run, free_scale(finder, run), n_trials // TRIO, span)
         elif f.top_scale or f.block == f.sub:
             choose_scale(f, g, multiples, &run, weight + first, trials, n_trials, span, sub)
-        line.scale, line.offset = sub_scale(f, span, sub), sub_offset(f, span, sub)
+        line.scale = sub_scale(f, span, sub)
+        line.offset = sub_offset(f, span, sub)
         to_level = inverse(line)
         for i in range(first, first + f.sub):
             place = places[i]

@@ -41,19 +41,24 @@ def gptq(
     With `output_hessians`, each of which covers a band of rows, the rounding is two-sided: the rest of a band
     also makes up for each row's error. docs/algorithms.md has the formulas.
     """
-    format, search, trials = FORMATS[type], search_for(type), _trials(type, scale_candidates)
-    columns, peak = weights.shape[1], float(max(weights.max(), -weights.min()))
+    format = FORMATS[type]
+    search = search_for(type)
+    trials = _trials(type, scale_candidates)
+    columns = weights.shape[1]
+    peak = float(max(weights.max(), -weights.min()))
     if columns != len(hessian.order) or columns % format.block:
         raise ValueError(f"cannot round rows of {columns} weights to {type.name} under this Hessian")
     stored = np.arange(columns) // format.block * format.block + hessian.order % format.block
-    places, costs = stored % SPAN, np.maximum(hessian.costs / hessian.costs.max(), 1e-12)
+    places = stored % SPAN
+    costs = np.maximum(hessian.costs / hessian.costs.max(), 1e-12)
     updates = np.zeros((columns, SPAN), np.float32)
     for span in slices(columns, SPAN):
         updates[span, : span.stop - span.start] = -hessian.upper[span, span].T
     device = algebra()
 
     def round_rows(rows: Floats) -> Bytes:
-        errors, held = np.empty((len(rows), SPAN), np.float32), device.put(rows)
+        errors = np.empty((len(rows), SPAN), np.float32)
+        held = device.put(rows)
         out = np.empty((len(rows), row_bytes(type, columns)), np.uint8)
         for span in slices(columns, SPAN):
             part = device.get(held[:, span])
@@ -78,7 +83,8 @@ def _two_sided(
     weights: Floats, band: Hessian, round_rows: Callable[[Floats], Bytes], values: Callable[[Bytes], Floats]
 ) -> Bytes:
     """Each turn's rows first take up the errors of all the earlier ones."""
-    errors, parts = weights[band.order], []
+    errors = weights[band.order]
+    parts = []
     for turn in slices(len(errors), _TURN):
         errors[turn] -= band.upper[: turn.start, turn].T @ errors[: turn.start]
         parts.append(round_rows(errors[turn].copy()))

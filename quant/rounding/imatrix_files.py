@@ -14,7 +14,8 @@ from ggufsmith.core.reader import read_gguf
 from ggufsmith.core.writer import write_gguf
 from ggufsmith.quant.rounding.imatrix import Entry, Imatrix, file_name
 
-_SUMS, _COUNTS = ".in_sum2", ".counts"
+_SUMS = ".in_sum2"
+_COUNTS = ".counts"
 _DAT_CHUNK = 512  # the older form does not say how long its chunks were
 _LONGEST_NAME = 4096
 
@@ -66,7 +67,8 @@ def _is_gguf(path: Path) -> bool:
 def _from_model(model: Model) -> Imatrix:
     entries = {}
     for name in (name.removesuffix(_SUMS) for name in model.tensors if name.endswith(_SUMS)):
-        sums, counts = model.tensors[name + _SUMS], model.tensors.get(name + _COUNTS)
+        sums = model.tensors[name + _SUMS]
+        counts = model.tensors.get(name + _COUNTS)
         if counts is None or counts.size != sums.rows or {sums.type, counts.type} != {Type.F32}:
             raise InputError(f"{model.source}: the sums and counts of {name} do not match")
         entries[name] = Entry(sums.read_all().view(np.float32), counts.read_all().view(np.float32).ravel())
@@ -92,9 +94,12 @@ def _read_dat(path: Path) -> Imatrix:
         def text() -> str:
             return take(number(), _LONGEST_NAME).decode(errors="replace")
 
-        entries, most_calls = {}, 0
+        entries = {}
+        most_calls = 0
         for _ in range(number()):
-            name, calls, values = text(), max(1, number()), np.frombuffer(take(4 * number()), "<f4")
+            name = text()
+            calls = max(1, number())
+            values = np.frombuffer(take(4 * number()), "<f4")
             if not (name and values.size) or name in entries:
                 raise ValueError("an entry is empty, or occurs twice")
             with np.errstate(all="ignore"):

@@ -40,11 +40,17 @@ cdef Finder read_finder(search):
     cdef bytes steps, guesses, heights
     memset(&s, 0, sizeof(s))
     if search is not None:
-        steps, guesses, heights = search.circuit.steps, search.guesses, search.heights
-        s.points, s.heights = read_points(search.lattice), heights
-        s.steps, s.sums, s.minimums = <const uint16_t*><const char*>steps, search.circuit.sums, search.circuit.minimums
+        steps = search.circuit.steps
+        guesses = search.guesses
+        heights = search.heights
+        s.points = read_points(search.lattice)
+        s.heights = heights
+        s.steps = <const uint16_t*><const char*>steps
+        s.sums = search.circuit.sums
+        s.minimums = search.circuit.minimums
         s.answers = len(steps) // 4 - s.sums - s.minimums
-        s.guesses, s.n_guesses = <const float*><const char*>guesses, len(guesses) // 4
+        s.guesses = <const float*><const char*>guesses
+        s.n_guesses = len(guesses) // 4
         for index, level in enumerate(search.lattice.levels):
             s.levels[index] = level
     return s
@@ -61,7 +67,8 @@ cdef inline void fill_terms(
     for j in range(dimensions):
         total += costs[j]
     for j in range(dimensions):
-        least, cost = splat(3e38), splat(costs[j] / total * TERM_TOP / (4 * step * step))
+        least = splat(3e38)
+        cost = splat(costs[j] / total * TERM_TOP / (4 * step * step))
         for level in range(n_levels):
             errors[level] = (t[j] - splat(s.levels[level])) * (t[j] - splat(s.levels[level]))
             least = minimum(least, errors[level])
@@ -110,10 +117,12 @@ cdef vf round_group(const Finder* s, const vf* t, const float* costs, float shif
     if s.points.signs == EVEN:  # the weight that loses least by it takes the wrong sign
         for j in range(8):
             price = splat(costs[j]) * levels[j] * (levels[j] + splat(3 * s.points.first))
-            odd, cheapest = odd ^ signs[j], least_of(cheapest, bits_of(price) >> 3 << 3 | j)
+            odd = odd ^ signs[j]
+            cheapest = least_of(cheapest, bits_of(price) >> 3 << 3 | j)
         for j in range(8):
             flip = odd & (cheapest & 7 ^ j) - 1
-            signs[j], levels[j] = signs[j] ^ flip, from_bits(bits_of(levels[j]) ^ flip)
+            signs[j] = signs[j] ^ flip
+            levels[j] = from_bits(bits_of(levels[j]) ^ flip)
     for j in range(8 // s.points.dimensions):
         nearest_point(s, levels + 4 * j, costs + 4 * j)
     for j in range(8):
@@ -132,7 +141,8 @@ cdef void run_points(const Finder* s, const Run* run, vf scale, float shift, Cho
     cdef vf loss, other_loss, error, per_scale = quotient(splat(1), scale)
     cdef int first, j, k
     memcpy(x, run.x, run.count * sizeof(vf))
-    out.loss, out.scale = splat(0), scale
+    out.loss = splat(0)
+    out.scale = scale
     for first in range(0, run.count, 8):
         for j in range(first, first + 8):
             t[run.places[j] & 7], costs[run.places[j] & 7] = clamp(x[j] * per_scale, -1e3, 1e3), run.costs[j]
@@ -178,7 +188,8 @@ cdef vf free_scale(const Finder* s, Run run) noexcept nogil:
     cdef float total = 0
     cdef int guess, j
     for j in range(run.count):
-        power, total = multiply_add(run.x[j] * run.x[j], splat(run.costs[j]), power), total + run.costs[j]
+        power = multiply_add(run.x[j] * run.x[j], splat(run.costs[j]), power)
+        total = total + run.costs[j]
     size = square_root(square_root(power / splat(total)) * peak_of(run.x, run.count)) / splat(s.points.last)
     run.updates = NULL
     for guess in range(s.n_guesses):
@@ -191,7 +202,8 @@ cdef vf free_scale(const Finder* s, Run run) noexcept nogil:
             run_points(s, &run, scale, 0, &choice)
         sums = sums_over(&run, choice.levels)
         scale = quotient(sums.xq, sums.qq)
-        best, most = if_less(most, scale * sums.xq, absolute(scale), best), maximum(most, scale * sums.xq)
+        best = if_less(most, scale * sums.xq, absolute(scale), best)
+        most = maximum(most, scale * sums.xq)
     return best
 
 
@@ -242,5 +254,6 @@ cdef void fit_points(const Layout* f, const Finder* s, const vf* x, const float*
     for i in range(SPAN // f.sub):
         run = Run(x + i * f.sub, NULL, costs + i * f.sub, places + i * f.sub, f.sub)
         sums = choose_points(f, s, &run, scales[i], 1, span)
-        xq, qq = xq + sums.xq, qq + sums.qq
+        xq = xq + sums.xq
+        qq = qq + sums.qq
     span.d[0] = storable(maximum(quotient(xq, qq), splat(0)) * splat(1 / f.unit))

@@ -65,12 +65,18 @@ cdef Grid read_grid(grid):
     """The result points into `grid`."""
     cdef bytes candidates = grid.candidates, table = grid.level_table, thresholds = grid.thresholds
     cdef Grid g
-    g.low, g.high, g.has_offset, g.offset_can_rise = grid.low, grid.high, grid.has_offset, grid.offset_can_rise
-    g.n_candidates, g.candidates = len(candidates) // 8, <const float*><const char*>candidates
-    g.level_table, g.thresholds = NULL, thresholds
+    g.low = grid.low
+    g.high = grid.high
+    g.has_offset = grid.has_offset
+    g.offset_can_rise = grid.offset_can_rise
+    g.n_candidates = len(candidates) // 8
+    g.candidates = <const float*><const char*>candidates
+    g.level_table = NULL
+    g.thresholds = thresholds
     if table:
         g.level_table = table
-    g.curve, g.is_float4 = grid.curve, grid.is_float4
+    g.curve = grid.curve
+    g.is_float4 = grid.is_float4
     return g
 
 
@@ -117,7 +123,11 @@ cdef inline Line inverse(Line line) noexcept nogil:
 cdef inline Values values_of(const vf* x, const vf* weight, int count) noexcept nogil:
     cdef Values v
     cdef int i
-    v.x, v.weight, v.count, v.w, v.wx = x, weight, count, splat(0), splat(0)
+    v.x = x
+    v.weight = weight
+    v.count = count
+    v.w = splat(0)
+    v.wx = splat(0)
     for i in range(count):
         v.w = v.w + weight[i]
         v.wx = multiply_add(weight[i], x[i], v.wx)
@@ -286,8 +296,10 @@ cdef void fit_super_block(
         values[sub] = values_of(x + sub * f.sub, weight + sub * f.sub, f.sub)
         lines[sub] = fit_line(g, &values[sub], &sums)
         centres[sub] = quotient(sums.q, values[sub].w)
-        scales[sub], scale_weights[sub] = lines[sub].scale, sums.qq
-        depths[sub], depth_weights[sub] = -lines[sub].offset, values[sub].w
+        scales[sub] = lines[sub].scale
+        scale_weights[sub] = sums.qq
+        depths[sub] = -lines[sub].offset
+        depth_weights[sub] = values[sub].w
     span.d[0] = fit_unit(multiples, scales, scale_weights, n_sub)
     if f.has_offset:
         span.dmin[0] = fit_unit(multiples, depths, depth_weights, n_sub)
@@ -345,4 +357,5 @@ cdef void fit_span(
             span.d[sub] = fit_exponent(f, g, &values[sub])
         else:
             lines[sub] = fit_line(g, &values[sub], &sums)
-            span.d[sub], span.dmin[sub] = storable(lines[sub].scale), to_half(lines[sub].offset)
+            span.d[sub] = storable(lines[sub].scale)
+            span.dmin[sub] = to_half(lines[sub].offset)

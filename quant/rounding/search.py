@@ -52,10 +52,10 @@ _PEAKS = {
     Type.Q4_0: (-8, -9.2, -7, -8.4, 6.1, -8.8),
     Type.Q5_0: (-16, -15, -17, -14, -13, -16.4),
     Type.Q6_K: (-32, -29, -30.8, -26, -30, -28),
-    Type.Q8_0: (-128, -127),  # only under error feedback
+    Type.Q8_0: (-128, -127),  # only under GPTQ
     Type.IQ4_NL: _IQ4_PEAKS,
     Type.IQ4_XS: _IQ4_PEAKS,
-    Type.MXFP4: (12, 8),  # only under error feedback
+    Type.MXFP4: (12, 8),  # only under GPTQ
     Type.TQ1_0: (1, 2.4),
     Type.TQ2_0: (1, 2.4),
 }
@@ -106,7 +106,8 @@ def search_for(type: Type) -> Search:
         codes = replace(codes, thresholds=magnitudes.tobytes(), is_float4=True)
     elif heights:
         codes = replace(codes, level_table=heights, thresholds=heights[:1] + heights[:-1], curve=_curve(heights))
-    low, high = -format.scale_zero, format.top_scale - format.scale_zero
+    low = -format.scale_zero
+    high = format.top_scale - format.scale_zero
     end = low or high
     multiples = Grid(low, high, _peaks(tuple(end + step / 4 for step in range(-3, 3))))
     return Search(format, codes, multiples, None, *_AGAINST_SHRINKING.get(type, ()))

@@ -24,7 +24,8 @@ _TERNARY_ERROR = 0.8  # llama-quantize takes the largest weight for the scale
 _LONE_WEIGHT = 0.6  # IQ2_XXS has no zero, so the best fit of one weight in a block of 32 keeps only 0.48 of it
 _WIDEST_GAIN = 0.7  # well short of 1, where a zeroed row is
 _LEAST_HALF = 6e-8
-_PEAK, _SAMPLE = 10, 128  # times the mean size of so many of a row's weights
+_PEAK = 10  # times the mean size of a row's first weights
+_SAMPLE = 128  # of those
 
 
 @cache
@@ -66,7 +67,8 @@ class Limits:
     floor: float  # the error of one weight that is always allowed, since scales are stored in F16
 
     def exceeded(self, sums: Sums, columns: int) -> NDArray[np.bool_]:
-        length, slack = np.sqrt(sums[0]), self.floor * math.sqrt(columns)
+        length = np.sqrt(sums[0])
+        slack = self.floor * math.sqrt(columns)
         near: NDArray[np.bool_] = np.sqrt(sums[1]) <= np.maximum(self.error * np.maximum(length, 1e-300), slack)
         in_line: NDArray[np.bool_] = np.abs(sums[2]) <= np.maximum(self.gain * length, slack) * length
         return ~(near & in_line)
@@ -80,7 +82,8 @@ class Tolerance:
     @staticmethod
     def of(type: Type, correction: Correction | None) -> "Tolerance":
         """Without a correction, it is for plain rounding, ours or llama-quantize's, under any imatrix."""
-        unit, floor = _TERNARY_ERROR if type in (Type.TQ1_0, Type.TQ2_0) else nominal_error(type), _floor(type)
+        unit = _TERNARY_ERROR if type in (Type.TQ1_0, Type.TQ2_0) else nominal_error(type)
+        floor = _floor(type)
         row_error = min(8 * unit, 0.3 + 2.5 * unit)
         shrinking = min(0.9, 2 * unit**2)  # least squares loses the square of its error, which tells below 2 bits
         matrix_gain = max(0.7 * unit, shrinking)
@@ -109,11 +112,14 @@ def guided(data: Bytes, source: Type, target: Type, importance: Floats) -> Bytes
         return rounded
     if not (rows := _peaked_rows(data, source)).size:
         return rounded
-    values, tried, tolerance = decode(data[rows], source), rounded[rows], Tolerance.of(target, None)
+    values = decode(data[rows], source)
+    tried = rounded[rows]
+    tolerance = Tolerance.of(target, None)
     for flatter in (np.maximum(importance, np.median(importance)), None):
         if not (is_stray := tolerance.stray_rows(row_sums(decode(tried, target), values), values.shape[1])).any():
             break
-        rows, values = rows[is_stray], values[is_stray]
+        rows = rows[is_stray]
+        values = values[is_stray]
         rounded[rows] = tried = encode(values, target, flatter)
     return rounded
 
@@ -121,7 +127,8 @@ def guided(data: Bytes, source: Type, target: Type, importance: Floats) -> Bytes
 def _peaked_rows(data: Bytes, type: Type) -> NDArray[np.intp]:
     """Those with a weight so large that losing it would tell. Without their signs, floats sort as their bits do."""
     if type in FORMATS:
-        data, type = decode(data, type).view(np.uint8), Type.F32
+        data = decode(data, type).view(np.uint8)
+        type = Type.F32
     bits: NDArray[Any] = data.view(np.uint32 if type == Type.F32 else np.uint16)
     peaks = decode(((bits << 1).max(axis=1, keepdims=True) >> 1).view(np.uint8), type)[:, 0]
     sample = decode(np.ascontiguousarray(bits[:, :_SAMPLE]).view(np.uint8), type)

@@ -36,7 +36,9 @@ def read_records(path: Path, content: str) -> list[Record] | None:
 
 
 def _values(path: Path, content: str) -> Iterator[tuple[str, Any]]:
-    decoder, start, line = json.JSONDecoder(), 0, 1
+    decoder = json.JSONDecoder()
+    start = 0
+    line = 1
     while (at := json.decoder.WHITESPACE.match(content, start).end()) < len(content):  # type: ignore[attr-defined]
         line += content.count("\n", start, at)
         with blame(where := f"{path}, line {line}", ValueError, RecursionError):
@@ -82,7 +84,8 @@ def _turns(value: Any) -> list[Any] | None:
 
 
 def _message(turn: dict[str, Any]) -> dict[str, Any]:
-    role, content = str(turn["from" if "from" in turn else "role"]).lower(), turn.get("content", turn.get("value"))
+    role = str(turn["from" if "from" in turn else "role"]).lower()
+    content = turn.get("content", turn.get("value"))
     if isinstance(content, list):
         content = "\n".join(map(_part, content))
     if not (isinstance(content, str) or (content is None and turn.get("tool_calls"))):

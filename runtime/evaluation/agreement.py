@@ -41,7 +41,8 @@ def agreements(
     """With each one's losses. A reranker's base takes pairs as its author frames them, and the others as llama.cpp."""
     inputs = [[Tree(ids) for ids in passages.tolist()]] * (1 + len(models))
     if is_reranker(base):
-        pairs, context = pairs_from(Tokenizer(base), passages), base.get(".context_length", int)
+        pairs = pairs_from(Tokenizer(base), passages)
+        context = base.get(".context_length", int)
         encoders = [pair_encoder or _typed_encoder(base), *map(_untyped_encoder, models)]
         inputs = [[_cut(*encode(*pair), context) for pair in pairs] for encode in encoders]
 
@@ -82,12 +83,14 @@ def _untyped_encoder(model: Model) -> PairEncoder:
 
 def _typed_encoder(model: Model) -> PairEncoder:
     """For a base that is itself a GGUF file. BERT gives its document the second token type."""
-    tokenizer, table = Tokenizer(model), model.tensors.get("token_types.weight")
+    tokenizer = Tokenizer(model)
+    table = model.tensors.get("token_types.weight")
     if not (table and table.rows > 1 and model.get(KEY + "model", str) == "bert"):
         return _untyped_encoder(model)
 
     def encode(query: str, document: str) -> tuple[list[int], list[int]]:
-        ids, first = tokenizer.encode_pair(query, document), len(tokenizer.encode(query, parse_special=False))
+        ids = tokenizer.encode_pair(query, document)
+        first = len(tokenizer.encode(query, parse_special=False))
         return ids, [0] * first + [1] * (len(ids) - first)
 
     return encode
@@ -95,5 +98,6 @@ def _typed_encoder(model: Model) -> PairEncoder:
 
 def _cut(ids: list[int], types: list[int], context: int) -> Tree:
     if len(ids) > context:
-        ids, types = ids[: context - 1] + ids[-1:], types[:context]
+        ids = ids[: context - 1] + ids[-1:]
+        types = types[:context]
     return Tree(ids, types=types)

@@ -36,7 +36,8 @@ def texts_in(path: Path, model: Model, tokenizer: Tokenizer, parse_special: bool
         text = content if share == 1 else "\n".join(content[start : start + _PASSAGE] for start in starts)
         yield text.removesuffix("\n"), parse_special
         return
-    template, opening = ChatTemplate.of(model, tokenizer), "".join(tokenizer.tokens[i] for i in tokenizer.prefix)
+    template = ChatTemplate.of(model, tokenizer)
+    opening = "".join(tokenizer.tokens[i] for i in tokenizer.prefix)
     for record in evenly(records, math.ceil(share * len(records))):
         if record.messages:
             named = replace(template, source=f"{record.where}: {template.source}")

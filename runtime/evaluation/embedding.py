@@ -16,7 +16,9 @@ from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
 class Embedder:
     def __init__(self, model: Model, tokenizer: Tokenizer, context: int | None = None) -> None:
         trained = context_length(model)
-        self.model, self.tokenizer, self._context = model, tokenizer, min(context or trained, trained)
+        self.model = model
+        self.tokenizer = tokenizer
+        self._context = min(context or trained, trained)
 
     def embed(
         self, sequences: Sequence[Sequence[int]], normalise: bool, check: Advance = lambda amount: None

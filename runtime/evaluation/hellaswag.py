@@ -33,8 +33,10 @@ class HellaSwag:
 
     @staticmethod
     def of(correct: int, tasks: int) -> "HellaSwag":
-        share, prior = correct / tasks, _Z**2 / tasks
-        centre, reach = share + prior / 2, math.sqrt(prior * share * (1 - share) + prior**2 / 4)
+        share = correct / tasks
+        prior = _Z**2 / tasks
+        centre = share + prior / 2
+        reach = math.sqrt(prior * share * (1 - share) + prior**2 / 4)
         return HellaSwag(share, (centre - reach) / (1 + prior), (centre + reach) / (1 + prior), correct, tasks)
 
     @property
@@ -67,7 +69,9 @@ def read_tasks(path: Path, count: int) -> list[Task]:
         raise InputError(
             f"{path}: not HellaSwag tasks of six lines: a context, an answer from 0 to 3, and four endings"
         )
-    starts, twister, tasks = list(range(0, len(lines), 6)), np.random.RandomState(1), list[Task]()
+    starts = list(range(0, len(lines), 6))
+    twister = np.random.RandomState(1)
+    tasks = list[Task]()
     while starts and len(tasks) < count:
         # How GCC's library draws an index from the Mersenne twister.
         index, rest = divmod(int(twister.randint(1 << 32, dtype=np.uint32)) * len(starts), 1 << 32)
@@ -84,7 +88,9 @@ def score_tasks(model: Model, tasks: list[Task]) -> HellaSwag:
     if not network.head.output or min(map(_shared, sequences)) < 1:
         raise InputError(f"{model.source}: HellaSwag needs a decoder, and tasks with a context")
     plans = [_plan(task) for task in sequences]
-    head, scores, waiting = output_head(network.head), list[Floats](), iter(plans)
+    head = output_head(network.head)
+    scores = list[Floats]()
+    waiting = iter(plans)
     with progress("evaluate", sum(len(tree.tokens) for tree, _, _ in plans) * len(network.layers)) as advance:
         for states in passes_of(network, [tree for tree, _, _ in plans], advance):
             scores += _log_probs(
@@ -106,7 +112,9 @@ def _shared(task: list[list[int]]) -> int:
 def _plan(task: list[list[int]]) -> tuple[Tree, list[int], list[int]]:
     """A tree, with the rows that predict its endings' tokens, and those tokens. No last token needs to run."""
     shared = _shared(task)
-    tree, rows, row = Tree(task[0][:shared], [ids[shared:-1] for ids in task]), list[int](), shared
+    tree = Tree(task[0][:shared], [ids[shared:-1] for ids in task])
+    rows = list[int]()
+    row = shared
     for branch in tree.branches:
         rows += [shared - 1, *range(row, row := row + len(branch))]
     return tree, rows, [token for ids in task for token in ids[shared:]]
@@ -116,5 +124,6 @@ def _log_probs(head: Callable[[Floats], Floats], parts: list[tuple[Floats, list[
     def score(states: Floats, targets: Ints, rows: slice) -> Floats:
         return log_softmax(head(states[rows]))[np.arange(rows.stop - rows.start), targets[rows]]
 
-    states, targets = np.concatenate([x for x, _ in parts]), np.concatenate([ids for _, ids in parts])
+    states = np.concatenate([x for x, _ in parts])
+    targets = np.concatenate([ids for _, ids in parts])
     return parallel_map(partial(score, states, targets), slices(len(states), TOKEN_BLOCK))

@@ -80,7 +80,8 @@ def _score_pass(networks: list[Network], chunks: Ints, advance: Advance) -> NDAr
             log_probs = log_softmax(head(state[rows]))
             loss[:] = -log_probs[np.arange(len(log_probs)), targets[rows]]
             if base is None:
-                base, favourites = log_probs, log_probs.argmax(axis=1)
+                base = log_probs
+                favourites = log_probs.argmax(axis=1)
             else:
                 kld[:] = divergence(base, log_probs, _KLD_FLOOR)
                 agrees[:] = log_probs.argmax(axis=1) == favourites

@@ -57,7 +57,7 @@ class Timings:
         return max(0, self.generated_tokens - 1) / max(self.generation_seconds, 1e-9)
 
     def __str__(self) -> str:
-        cached = f" ({self.cached_tokens} cached)" * bool(self.cached_tokens)
+        cached = f" ({self.cached_tokens} cached)" if self.cached_tokens else ""
         prompt = f"prompt {self.prompt_tokens} tokens{cached}, {self.prompt_rate:.1f}/s"
         generation = f"generation {self.generated_tokens} tokens, {self.generation_rate:.1f}/s"
         return f"load {self.load_seconds:.2f} s; {prompt}; {generation}"
@@ -82,11 +82,15 @@ class Generator:
     """Keeps its cache between completions, and runs only what a prompt adds to it."""
 
     def __init__(self, model: Model, context: int | None = None, started: float | None = None) -> None:
-        started, trained = started or time.perf_counter(), context_length(model)
+        started = started or time.perf_counter()
+        trained = context_length(model)
         if context is not None and context < 2:
             raise InputError(f"the context length must be at least 2, not {context}")
-        self.model, self.tokenizer, self.context = model, Tokenizer(model), context or min(GENERATION_CONTEXT, trained)
-        self.template, self._session = ChatTemplate.of(model, self.tokenizer), Session(model, self.context)
+        self.model = model
+        self.tokenizer = Tokenizer(model)
+        self.context = context or min(GENERATION_CONTEXT, trained)
+        self.template = ChatTemplate.of(model, self.tokenizer)
+        self._session = Session(model, self.context)
         self._load_seconds = time.perf_counter() - started
 
     def text_ids(self, text: str) -> list[int]:
@@ -107,9 +111,11 @@ class Generator:
     ) -> Completion:
         """With `echo`, `listen` first gets the prompt. `check` may raise to stop the work."""
         self.check(prompt)
-        session, started = self._session, time.perf_counter()
+        session = self._session
+        started = time.perf_counter()
         cached = session.rewind([] if prompt.echo else prompt.ids[:-1])
-        echoed, targets = [Scored(prompt.ids[0])], iter(prompt.ids[1:])
+        echoed = [Scored(prompt.ids[0])]
+        targets = iter(prompt.ids[1:])
         for states in session.extend(prompt.ids[cached:], check):
             for rows in slices(len(states), 32) if prompt.echo else ():
                 check()
@@ -117,13 +123,18 @@ class Generator:
                     _scored(row, token, prompt)
                     for row, token in zip(session.logits(states[rows]), targets, strict=False)
                 ]
-        logits, read = session.logits(states[-1:])[0], time.perf_counter()
+        logits = session.logits(states[-1:])[0]
+        read = time.perf_counter()
         if prompt.echo:
             listen(self.tokenizer.decode(prompt.ids), echoed)
 
         room = self.context - len(prompt.ids) + 1
         limit = room if prompt.max_tokens is None or prompt.max_tokens < 0 else min(room, prompt.max_tokens)
-        sampler, stream, ids, texts, ended = Sampler(prompt.sampling), TextStream(prompt.stops), list[int](), [], False
+        sampler = Sampler(prompt.sampling)
+        stream = TextStream(prompt.stops)
+        ids = list[int]()
+        texts = []
+        ended = False
         while len(ids) < limit and not (ended or stream.stopped_by):
             if ids:
                 logits = session.logits(next(session.extend(ids[-1:], check)))[0]

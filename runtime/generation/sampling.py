@@ -55,7 +55,8 @@ class Sampler:
         self._random = np.random.default_rng(None if sampling.seed in (None, -1) else abs(sampling.seed or 0))
 
     def pick(self, logits: Floats, history: Sequence[int]) -> int:
-        how, logits = self._how, self._penalised(logits, history)
+        how = self._how
+        logits = self._penalised(logits, history)
         if not how.temp:
             return int(logits.argmax())
         ids = likeliest(logits, how.top_k if how.top_k > 0 else len(logits))
@@ -67,7 +68,8 @@ class Sampler:
         return int(ids[np.searchsorted(mass, self._random.random() * mass[-1])])
 
     def _penalised(self, logits: Floats, history: Sequence[int]) -> Floats:
-        how, logits = self._how, logits.copy()
+        how = self._how
+        logits = logits.copy()
         for token, bias in how.logit_bias.items():
             logits[token] += bias
         if how.repeat_last_n and (how.repeat_penalty, how.frequency_penalty, how.presence_penalty) != (1, 0, 0):

@@ -19,7 +19,7 @@ from ggufsmith.runtime.backends.operations import Array
 from ggufsmith.runtime.backends.sequences import Cache, Sequences
 from ggufsmith.runtime.modules.batch import Batch, cell
 from ggufsmith.runtime.modules.linear import Linear
-from ggufsmith.runtime.passes.layers import Run
+from ggufsmith.runtime.passes.run import Run
 
 _BATCH = 256  # tokens of a prompt that go through together
 _SNAPSHOTS = 2  # of recurrent states, besides the empty one

@@ -28,9 +28,12 @@ class Head(Step):
     def matrices(self) -> Iterator[tuple[Linear, int]]:
         return iter(())
 
+    def site(self, batch: Batch) -> Site:
+        assert self.output
+        return Site((self.output,), self.states(batch), batch.all_tokens, is_shown_only=True)
+
     def forward(self, batch: Batch) -> Steps[None]:
-        if self.output:
-            yield Site((self.output,), self.states(batch), batch.all_tokens, is_shown_only=True)
+        yield self.site(batch)
 
     def logits(self, product: Callable[[Floats], Floats], states: Floats) -> Floats:
         logits = product(states / np.float32(self.divisor * (self.cap or 1)))

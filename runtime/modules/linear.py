@@ -4,7 +4,7 @@ A module's forward pass is a generator. It yields a `Site` wherever it needs pro
 Whoever drives it decides where the weights come from, and may study the inputs on the way.
 """
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Literal, TypeVar
 
@@ -48,7 +48,8 @@ class Site:
     linears: tuple[Linear, ...]
     inputs: Array  # (tokens, columns)
     route: Route
-    writes_residual: bool = False  # its one result goes straight into the residual stream
+    is_last: bool = False  # its one result is added to a sink
+    writes_residual: bool = False  # and that sink is the residual stream
     is_shown_only: bool = False  # nothing waits for its products
 
     @property
@@ -60,8 +61,15 @@ class Site:
         return tuple(linear.name for linear in self.linears)
 
 
+@dataclass(frozen=True)
+class Fork:
+    """Branches that are offered all at once. They may run side by side, if their last sites are answered in order."""
+
+    branches: Iterable["Steps[None]"]
+
+
 Result = TypeVar("Result")
-Steps = Generator[Site, list[Array], Result]
+Steps = Generator[Site | Fork, list[Array], Result]
 
 
 def project(batch: Batch, h: Array, route: Route, *linears: Linear) -> Steps[list[Array]]:
@@ -71,5 +79,5 @@ def project(batch: Batch, h: Array, route: Route, *linears: Linear) -> Steps[lis
 
 def write(batch: Batch, h: Array, sink: Sink, linear: Linear) -> Steps[None]:
     """A branch's last product, added to its sink."""
-    (y,) = yield Site((linear,), h, sink.route, writes_residual=sink.array is batch.x)
+    (y,) = yield Site((linear,), h, sink.route, is_last=True, writes_residual=sink.array is batch.x)
     batch.add(sink, linear.biased(batch, y, sink.route))

@@ -9,7 +9,7 @@ from ggufsmith.core.model import Ints
 from ggufsmith.runtime.backends.operations import Array, Routing
 from ggufsmith.runtime.modules.batch import Batch, Route, Sink, cell
 from ggufsmith.runtime.modules.layer import Body
-from ggufsmith.runtime.modules.linear import Linear, Steps, project
+from ggufsmith.runtime.modules.linear import Fork, Linear, Steps, project
 from ggufsmith.runtime.modules.mlp import MLP
 from ggufsmith.runtime.modules.module import Small
 from ggufsmith.runtime.modules.norm import Norm, normed
@@ -42,12 +42,13 @@ class MoE(Body):
             scales *= self.expert_scales.values
         shares = ops.share_experts(logits, choices, self.routing, scales)
         h = normed(self.expert_norm, batch, h)
-        if batch.sequences.cache and len(h) == 1:
-            for route in _slots(choices, shares):
-                yield from self.experts.add(batch, h, replace(sink, route=route))
-        else:
-            for route in self._routes(batch, choices, shares):
-                yield from self.experts.add(batch, ops.take_rows(h, route.rows), replace(sink, route=route))
+        is_one_token = batch.sequences.cache is not None and len(h) == 1
+
+        def expert(route: Route) -> Steps[None]:
+            inputs = h if is_one_token else ops.take_rows(h, route.rows)
+            yield from self.experts.add(batch, inputs, replace(sink, route=route))
+
+        yield Fork(map(expert, _slots(choices, shares) if is_one_token else self._routes(batch, choices, shares)))
 
     def _routes(self, batch: Batch, choices: Ints, shares: Array) -> Iterator[Route]:
         """Tokens, grouped by expert. Only generation leaves out experts, since tuning must meet every one."""

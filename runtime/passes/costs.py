@@ -11,7 +11,8 @@ from ggufsmith.runtime.passes.weights import HELD_WEIGHTS
 
 FISHER_TOKENS = 8192  # in one backward pass
 _PROGRAM = 250_000_000  # bytes, of Python, its libraries and a vocabulary
-_PEER_BATCH, _PEER_PADDING = 512, 256  # llama.cpp keeps a batch beyond a window, in a cache of whole pages
+_PEER_BATCH = 512  # positions that llama.cpp keeps beyond a window
+_PEER_PADDING = 256  # its cache is a multiple of this
 
 
 @dataclass(frozen=True)

@@ -31,7 +31,8 @@ from ggufsmith.runtime.modules.layer import Layer
 from ggufsmith.runtime.modules.linear import Site, Steps
 from ggufsmith.runtime.network import Network
 from ggufsmith.runtime.passes.hessians import typical
-from ggufsmith.runtime.passes.layers import Run, batch_rows, batches_of, drive, output_head, run_layer
+from ggufsmith.runtime.passes.layers import batch_rows, batches_of, drive, output_head, run_layer
+from ggufsmith.runtime.passes.run import Run
 from ggufsmith.runtime.passes.weights import Weights, transposed
 
 _LEAST_STATE = 1 / 32  # of a typical token's length
@@ -153,7 +154,7 @@ def _head_back(
         index, rows = task
         first = firsts[index] + rows.start
         tape = _StreamTape(batches[index].rows(rows))
-        site = next(head.forward(tape.batch))
+        site = head.site(tape.batch)
         logits = logits_of(site.inputs)
         scale = head.slopes(logits) * share**0.5
         g = softmax(logits)
@@ -182,7 +183,9 @@ def _layer_back(layer: Layer, batches: list[Batch], slopes: list[_Slopes], visit
     backward = [(replace(linear, is_transposed=True), index) for linear, index in reversed(forward)]
     found: list[list[Trace]] = [[] for _ in batches]
     steps = list(map(partial(_there_and_back, layer), batches, slopes, found))
-    drive(steps, Weights(forward + backward, batches[0].ops, exact=False), lambda index: None)
+    drive(
+        steps, Weights(forward + backward, batches[0].ops, exact=False, is_shared=len(batches) > 1), lambda index: None
+    )
     _visit_sites(chain(*found), visit)
 
 

@@ -92,7 +92,8 @@ def hessian_sums(samples: Sequence[Sample], rows: int = 0) -> HessianSums:
 
 def _accumulate(samples: list[Sample], sums: Floats) -> None:
     """Adds the Gram matrix's lower triangle, in bands, and the cross moments under it."""
-    columns, starts = sums.shape[1], np.cumsum([0, *(len(sample.inputs) for sample in samples)])
+    columns = sums.shape[1]
+    starts = np.cumsum([0, *(len(sample.inputs) for sample in samples)])
     if not starts[-1]:
         return
     features = np.empty((len(sums), starts[-1] | 16), np.float32)  # rows a power of two apart would share cache sets

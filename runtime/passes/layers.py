@@ -16,10 +16,12 @@ from ggufsmith.runtime.modules.layer import Step
 from ggufsmith.runtime.modules.linear import Site, Steps
 from ggufsmith.runtime.modules.moe import MoE
 from ggufsmith.runtime.network import Network
+from ggufsmith.runtime.passes.run import Run
 from ggufsmith.runtime.passes.weights import Weights
 
 PASS_TOKENS = 16384  # enough that reading and packing the weights costs little
 _TOKENS_PER_WEIGHT = 512  # what a batch should bring to each matrix, an expert's included
+_WAVE = 8  # branches for each thread, whose results wait to be added
 
 Observer = Callable[[int, Site], None]  # called, from any thread, with the batch's index in its pass
 
@@ -46,54 +48,45 @@ def batches_of(network: Network, ops: Backend, chunks: Ints, predicts: bool = Fa
     return [whole.rows(rows) for rows in batch_rows(network, chunks)]
 
 
-class Run:
-    """A batch on its way through a layer, halted at a site. At the end there is none."""
-
-    def __init__(self, steps: Steps[None]) -> None:
-        self._steps = steps
-        self.site: Site | None = None
-        self._resume(partial(next, steps))
-
-    def send(self, outputs: list[Array]) -> None:
-        self._resume(partial(self._steps.send, outputs))
-
-    def _resume(self, step: Callable[[], Site]) -> None:
-        self.site = None
-        with np.errstate(all="ignore"):  # callers check what comes out
-            try:
-                self.site = step()
-            except StopIteration:
-                return
-
-
 def drive(
     batches: Sequence[Steps[None]], weights: Weights, finished: Callable[[int], None], observe: Observer | None = None
 ) -> None:
     """Each batch goes on alone while the weights that it needs are held. Then they all wait for the next ones."""
-    runs: dict[int, Run] = {}
+    runs = dict(enumerate(map(Run, batches)))
 
-    def proceed(index: int) -> None:
-        run = runs.pop(index, None) or Run(batches[index])
+    def up_to_last(index: int, run: Run) -> list[Array] | None:
+        """The products of its next last site, which have yet to be sent."""
         while (site := run.site) and weights.holds(site):
             if observe:
                 observe(index, site)
+            if site.is_last:
+                return weights.products(site)
             run.send(weights.products(site))
-        if run.site:
-            runs[index] = run
-        else:
+            if run.is_forked:
+                break
+        return None
+
+    def proceed(index: int) -> None:
+        run = runs[index]
+        while (site := run.site) and weights.holds(site):
+            for outputs in parallel_map(partial(up_to_last, index), run.strands(_WAVE * thread_count())):
+                if outputs is not None:
+                    run.send(outputs)
+        if run.site is None:
+            del runs[index]
             finished(index)
 
-    parallel_map(proceed, range(len(batches)))
+    parallel_map(proceed, list(runs))
     while runs:
         weights.fetch(runs[min(runs)].site)
-        parallel_map(proceed, sorted(runs))
+        parallel_map(proceed, list(runs))
 
 
 def run_layer(
     layer: Step, batches: Sequence[Batch], advance: Advance, observe: Observer | None = None, exact: bool = True
 ) -> None:
     """Updates the batches, and advances by one for each token."""
-    weights = Weights(layer.matrices(), batches[0].ops, exact)
+    weights = Weights(layer.matrices(), batches[0].ops, exact, is_shared=len(batches) > 1)
     drive([layer.forward(batch) for batch in batches], weights, lambda index: advance(len(batches[index].x)), observe)
 
 

@@ -50,11 +50,13 @@ def _batch(network: Network, trees: list[Tree]) -> Batch:
 
 
 def _groups(trees: Sequence[Tree], tokens: int) -> Iterator[list[Tree]]:
-    group, size = list[Tree](), 0
+    group = list[Tree]()
+    size = 0
     for tree in trees:
         if group and size + len(tree.tokens) > tokens:
             yield group
-            group, size = [], 0
+            group = []
+            size = 0
         group.append(tree)
         size += len(tree.tokens)
     if group:

@@ -18,31 +18,41 @@ _Key = tuple[str, int, bool]
 
 
 class Weights:
-    """Holds a run of the matrices, in their order of use. It starts with the first."""
+    """Holds a run of the matrices, in their order of use, from the first on.
 
-    def __init__(self, matrices: Iterable[tuple[Linear, int]], ops: Backend, exact: bool) -> None:
+    Unless they are shared between batches, it holds none: each is packed for its one product, while that is in cache.
+    """
+
+    def __init__(
+        self, matrices: Iterable[tuple[Linear, int]], ops: Backend, exact: bool, is_shared: bool = True
+    ) -> None:
         self._linears = {_key(linear, index): linear for linear, index in matrices}
         self._ops = ops
         self._exact = exact
         self._held: dict[_Key, Product] = {}
-        self.fetch(None)
+        self._is_shared = is_shared
+        if is_shared:
+            self.fetch(None)
 
     def holds(self, site: Site) -> bool:
-        return all(key in self._held for key in _keys(site))
+        return not self._is_shared or all(key in self._held for key in _keys(site))
 
     def products(self, site: Site) -> list[Array]:
-        return [self._held[key](site.inputs) for key in _keys(site)]
+        return [(self._held.get(key) or self._packed(key))(site.inputs) for key in _keys(site)]
 
     def fetch(self, site: Site | None) -> None:
-        """Lets go of what it holds, for this site's matrices and as many as fit of those that follow."""
+        """Holds this site's matrices instead, and as many of those that follow as fit, with no expert cut in two."""
         self._held = {}
         wanted = dict.fromkeys(_keys(site) if site else ())
         room = HELD_WEIGHTS
+        index = site.index if site else 0
         for key in islice(self._linears, min(map(list(self._linears).index, wanted), default=0), None):
-            weight = self._linears[key].weight
-            if (room := room - weight.size // weight.matrices) < 0:
+            linear = self._linears[key]
+            room -= linear.weight.size // linear.weight.matrices
+            if room < 0 and not (linear.stacked_by == "expert" and key[1] == index):
                 break
             wanted[key] = None
+            index = key[1]
         self._held = dict(zip(wanted, parallel_map(self._packed, wanted), strict=True))
 
     def _packed(self, key: _Key) -> Product:

@@ -20,7 +20,8 @@ class BytePairs(Scheme):
             raise InputError(f"{model.source}: the pre-tokenizer {name!r} is not supported")
         self._rules = PRETOKENIZERS[name]
         self._priority = listed_order(model.get(KEY + "merges", list))
-        self.adds_bos, self.adds_sep = self._rules.add_bos, name == "roberta-bpe"
+        self.adds_bos = self._rules.add_bos
+        self.adds_sep = name == "roberta-bpe"
 
     def split(self, text: str) -> Iterable[str]:
         return self._rules.split(text)
@@ -29,7 +30,8 @@ class BytePairs(Scheme):
         return b"".join(_BYTES.get(character) or character.encode(errors="surrogateescape") for character in token)
 
     def encode(self, word: str) -> list[int]:
-        word, ids = word.encode().decode("latin-1").translate(BYTE_CHARACTERS), self.ids
+        word = word.encode().decode("latin-1").translate(BYTE_CHARACTERS)
+        ids = self.ids
         if self._rules.whole_words and word in ids:
             return [ids[word]]
         symbols = merge(word, self._priority)

@@ -32,7 +32,8 @@ def merge(word: str, priority: Priority) -> list[str]:
         right = left + len(symbols[left])
         if left == right or right >= end or right + len(symbols[right]) != end:
             continue  # one of the two has changed since
-        symbols[left], symbols[right] = word[left:end], ""
+        symbols[left] = word[left:end]
+        symbols[right] = ""
         if end < count:
             before[end] = left
         if left:

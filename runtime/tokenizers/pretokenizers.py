@@ -27,7 +27,8 @@ _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _GPT2 = r"'(?:[stmd]|[rv]e|ll)| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 # llama.cpp tells letter cases apart only in ASCII.
-_UPPER, _LOWER = r"[^\P{L}a-z]", r"[^\P{L}A-Z]"
+_UPPER = r"[^\P{L}a-z]"
+_LOWER = r"[^\P{L}A-Z]"
 
 
 def _words(digits: int, letters: str = r"\p{L}") -> str:

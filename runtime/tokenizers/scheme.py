@@ -22,7 +22,8 @@ class Scheme(ABC):
     adds_space = False  # before a text
 
     def __init__(self, model: Model, ids: dict[str, int]) -> None:
-        self.model, self.ids = model, ids
+        self.model = model
+        self.ids = ids
 
     @abstractmethod
     def split(self, text: str) -> Iterable[str]:

@@ -18,7 +18,7 @@ class _Pieces(Scheme):
         self._boundary = word_boundary(ids)
 
     def split(self, text: str) -> Iterable[str]:
-        return self._boundary.split((" " * self.adds_space + text).replace(" ", SPACE))
+        return self._boundary.split(((" " if self.adds_space else "") + text).replace(" ", SPACE))
 
     def encode(self, word: str) -> list[int]:
         ids = []

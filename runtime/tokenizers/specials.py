@@ -9,7 +9,8 @@ _SPACES = re.compile("[ \t\n\v\f\r]*")
 
 class Specials:
     def __init__(self, ids: Mapping[str, int], swallow_spaces: Container[str] = ()) -> None:
-        self._ids, self._swallow_spaces = ids, swallow_spaces
+        self._ids = ids
+        self._swallow_spaces = swallow_spaces
         self._lengths: dict[str, set[int]] = defaultdict(set)
         for spelling in ids:
             self._lengths[spelling[0]].add(len(spelling))
@@ -23,7 +24,8 @@ class Specials:
             for spelling in self._ids.keys() & {text[start : start + length] for length in self._lengths[match[0]]}:
                 places[spelling].append(start)
 
-        taken, found = bytearray(len(text) if places else 0), []
+        taken = bytearray(len(text) if places else 0)
+        found = []
         for spelling in sorted(places, key=lambda s: (-len(s.encode(errors="surrogateescape")), self._ids[s])):
             for start in places[spelling]:
                 if taken.find(1, start, end := start + len(spelling)) < 0:

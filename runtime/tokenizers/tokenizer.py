@@ -38,9 +38,12 @@ class Tokenizer:
             raise InputError(f"{model.source}: the vocabulary is empty, or a token occurs twice in it")
         if (kind := model.get(KEY + "model", str)) not in SCHEMES:
             raise InputError(f"{model.source}: the tokenizer model {kind!r} is not supported")
-        self.tokens, self.kind, self._scheme = tokens, kind, SCHEMES[kind](model, ids)
+        self.tokens = tokens
+        self.kind = kind
+        self._scheme = SCHEMES[kind](model, ids)
         self._encode_word = lru_cache(1 << 18)(self._scheme.encode)
-        self.role, self.adds_space = self._scheme.role, self._scheme.adds_space
+        self.role = self._scheme.role
+        self.adds_space = self._scheme.adds_space
         self.prefix, self.suffix = self._scheme.frame()
         ends = (*map(self.role, ("eos", "eot", "eom")), *map(self.infill_token, ("fim_pad", "fim_rep", "fim_sep")))
         exempt = {ids[spelling]: type for spelling, type in exempt_ends(ids).items()}
@@ -69,7 +72,8 @@ class Tokenizer:
         """A reranker's input, as llama.cpp frames it."""
         if prompt := self._scheme.model.get(TEMPLATE_KEY + ".rerank", str, ""):
             return self.encode(prompt.replace("{query}", query).replace("{document}", document), False)
-        scheme, end = self._scheme, self.role("eos") or self.role("seperator")
+        scheme = self._scheme
+        end = self.role("eos") or self.role("seperator")
         end *= scheme.model.get(KEY + "add_eos_token", bool, scheme.adds_eos)
         between = self.role("seperator") * scheme.model.get(KEY + "add_sep_token", bool, scheme.adds_sep)
         first, second = (self.encode(text, False, False) for text in (query, document))
@@ -85,7 +89,8 @@ class Tokenizer:
 
     def piece(self, token: int, special: bool = False) -> bytes:
         """Control tokens are empty unless `special`."""
-        text, type = self.tokens[token], self.types[token]
+        text = self.tokens[token]
+        type = self.types[token]
         if type == TokenType.NORMAL or (type == TokenType.BYTE and not re.fullmatch("<0x[0-9A-Fa-f]{2}>", text)):
             return self._scheme.spelling(text)
         if type == TokenType.BYTE:
@@ -95,7 +100,7 @@ class Tokenizer:
 
     def decode(self, ids: Iterable[int], special: bool = False) -> str:
         text = b"".join(self.piece(token, special) for token in ids).decode(errors="replace")
-        return text.removeprefix(" " * self.adds_space)
+        return text.removeprefix(" " if self.adds_space else "")
 
     def stream(self, text: str, parse_special: bool) -> Iterator[int]:
         """The text's own ids, worked out as they are asked for."""

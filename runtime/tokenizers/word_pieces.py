@@ -34,7 +34,9 @@ class WordPieces(Scheme):
 
     def encode(self, word: str) -> list[int]:
         """The longest piece first. A word that cannot be spelled is one unknown token."""
-        word, ids, start = SPACE + word, [], 0
+        word = SPACE + word
+        ids = []
+        start = 0
         while start < len(word):
             ends = range(min(len(word), start + self._longest), start, -1)
             if (end := next((end for end in ends if word[start:end] in self.ids), None)) is None:

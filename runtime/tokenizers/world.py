@@ -29,11 +29,14 @@ class World(Scheme):
         return _unescaped(token)
 
     def encode(self, word: str) -> list[int]:
-        data, ids, start = word.encode(), [], 0
+        data = word.encode()
+        ids = []
+        start = 0
         while start < len(data):
             end = reach = start + 1
             while reach <= len(data) and data[start:reach] in self._prefixes:
-                end, reach = reach if data[start:reach] in self._ids else end, reach + 1
+                end = reach if data[start:reach] in self._ids else end
+                reach = reach + 1
             ids.append(self._ids.get(data[start:end], 0))
             start = end
         return ids

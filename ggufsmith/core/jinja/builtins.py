@@ -99,7 +99,7 @@ def _format(text: str, *values: Any) -> str:
 
 
 def _number(kind: type, text: str, default: Any = 0) -> Any:
-    start = re.match(r"\s*[-+]?\d+" + r"(\.\d*)?" * (kind is float), text)
+    start = re.match(r"\s*[-+]?\d+" + (r"(\.\d*)?" if kind is float else ""), text)
     return kind(start[0] if start else default)
 
 

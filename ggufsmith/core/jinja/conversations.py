@@ -4,7 +4,9 @@ from typing import Any
 
 Message = dict[str, Any]
 
-QUESTION, ANSWER, FOLLOW_UP = "What is 2 + 2?", "Four.", "¿Y 3 × 3?"
+QUESTION = "What is 2 + 2?"
+ANSWER = "Four."
+FOLLOW_UP = "¿Y 3 × 3?"
 
 _SYSTEM = {"role": "system", "content": "Be brief."}
 _TURNS = [

@@ -55,7 +55,9 @@ class _Macro:
 
     def run(self, outer: Scope, values: list[Any], named: Scope) -> str:
         """A default applies only past the count of the arguments that were given, named ones included."""
-        scope, parameters, defaults = dict(outer), self._node.args, self._node.defaults
+        scope = dict(outer)
+        parameters = self._node.args
+        defaults = self._node.defaults
         for place, parameter in enumerate(parameters):
             if place < len(values) + len(named):
                 scope[parameter.name] = named.get(parameter.name, values[place] if place < len(values) else UNDEFINED)
@@ -219,14 +221,17 @@ def _chained(first: nodes.Node, rest: list[tuple[str, nodes.Expr]], scope: Scope
 
 
 def _operated(sign: str, a: Any, b: Any) -> Any:
-    kinds, absent = {type(a), type(b)}, any(side is None or side is UNDEFINED for side in (a, b))
+    kinds = {type(a), type(b)}
+    absent = any(side is None or side is UNDEFINED for side in (a, b))
     if sign in ("eq", "ne"):
         return (a == b) == (sign == "eq")
     if sign in ("in", "notin") and (b is UNDEFINED or not absent):
         return contains(b, a) == (sign == "in")
     if sign in ("+", "~") and str in kinds:
         return "".join(text_of(side) for side in (a, b) if side is not None)
-    numbers, lists, repeat = kinds <= {int, float}, sign == "+" and kinds <= {list, tuple}, kinds == {str, int}
+    numbers = kinds <= {int, float}
+    lists = sign == "+" and kinds <= {list, tuple}
+    repeat = kinds == {str, int}
     if sign in _OPERATORS and (numbers or lists or (repeat and sign == "*")):
         return _OPERATORS[sign](a, b)
     raise Lacking(f"the operator {sign} between {type(a).__name__} and {type(b).__name__}")
@@ -265,7 +270,8 @@ def _filtered(node: nodes.Filter, value: Any, scope: Scope) -> Any:
 
 
 def _called(node: nodes.Call, scope: Scope) -> Any:
-    function, (values, named) = _value(node.node, scope), _arguments(node, scope)
+    function = _value(node.node, scope)
+    (values, named) = _arguments(node, scope)
     if isinstance(function, _Macro):
         return function.run(scope, values, named)
     name = getattr(node.node, "attr", getattr(node.node, "name", "it calls"))

@@ -12,7 +12,9 @@ from typing import Any
 
 from ggufsmith.core.jinja import comparison, porting, reference
 
-SECONDS, MEMORY, LONGEST_TEXT = 5, 1 << 30, 1 << 26
+SECONDS = 5
+MEMORY = 1 << 30
+LONGEST_TEXT = 1 << 26
 _PORTING_TRIES = 12  # it renders every conversation again for each rewrite
 
 _JOBS: dict[str, Callable[..., str]] = {

@@ -27,16 +27,20 @@ class Importance:
 
     def offer(self) -> None:
         """`fast` need not collect what the release already has."""
-        asked, stored = self.plan.calibration, self._stored()
+        asked = self.plan.calibration
+        stored = self._stored()
         is_alike = asked.text and stored and stored.calibration == asked
         if not EFFORTS[self.job.effort].tunes and is_alike and (path := self._here()):
             self.job.saved.keep_imatrix(read_imatrix(path))
 
     def ship(self) -> None:
-        record, name, stored = self.folder.record, self.plan.subject.imatrix_name, self._stored()
+        record = self.folder.record
+        name = self.plan.subject.imatrix_name
+        stored = self._stored()
         if not (guided := [step for step in self.plan.steps if step.making.calibration]):
             return
-        asked, repo = self.plan.calibration, next((file.repo for file in record.files if file.repo), None)
+        asked = self.plan.calibration
+        repo = next((file.repo for file in record.files if file.repo), None)
         is_covered = stored and stored.calibration and stored.calibration.covers(asked)
         is_given = asked.imatrix_sha256 in record.imatrix.values()
         serves = is_given or (stored and (is_covered or all(step.action != "make" for step in guided)))
@@ -48,7 +52,8 @@ class Importance:
         elif serves and repo and (path := self.folder.fetch_if_there(repo, record.imatrix)):
             self._replace(path, record.imatrix_making)
         elif imatrix := self.job.importance:
-            unfinished, datasets = self.job.saved.folder / name, list(map(file_name, imatrix.datasets))
+            unfinished = self.job.saved.folder / name
+            datasets = list(map(file_name, imatrix.datasets))
             write_imatrix(replace(imatrix, datasets=datasets), unfinished)
             self._replace(unfinished, Making(self.plan.subject.origin, "fast", asked, []))
 
@@ -60,7 +65,8 @@ class Importance:
         return _imatrix_path(self.folder)
 
     def _replace(self, source: Path, making: Making | None) -> None:
-        target, old = self.folder.path / self.plan.subject.imatrix_name, self._here()
+        target = self.folder.path / self.plan.subject.imatrix_name
+        old = self._here()
         if source != target:
             (sha256,) = self.folder.checksums([source]).values()
             if old and old != source:
@@ -76,7 +82,8 @@ def shipped_imatrix(folder: Folder) -> Imatrix | None:
 
 def ship_texts(plan: Plan, folder: Folder) -> None:
     """Each text that a file was measured on, if it is to hand, and no other."""
-    record, to_hand = folder.record, {sha256_of(path): path for path in (EVALUATION_TEXT, plan.options.eval_text)}
+    record = folder.record
+    to_hand = {sha256_of(path): path for path in (EVALUATION_TEXT, plan.options.eval_text)}
     used = {f.validation.evaluation.shipped_name: f.validation.evaluation.sha256 for f in record.listed if f.validation}
     texts = {name: sha256 for name, sha256 in used.items() if sha256 in to_hand or name in record.texts}
     for name, sha256 in record.texts.items():
@@ -91,7 +98,8 @@ def ship_texts(plan: Plan, folder: Folder) -> None:
 
 def ship_licence(plan: Plan, folder: Folder) -> None:
     """A licence file that the publisher has changed, or put there, stays."""
-    record, files = folder.record, plan.subject.original.lineage.licence_files
+    record = folder.record
+    files = plan.subject.original.lineage.licence_files
     if not files:
         return
     checksums = {path.name: sha256_of(path) for path in files}

@@ -33,7 +33,10 @@ _NOT_OF_GGUF = re.compile(r"(?i)transformers|safetensors|pytorch|tf|jax|onnx|ope
 
 def described(plan: Plan) -> Report:
     """The earlier record, under this run's settings."""
-    subject, options, model, earlier = plan.subject, plan.options, plan.subject.model, plan.earlier
+    subject = plan.subject
+    options = plan.options
+    model = plan.subject.model
+    earlier = plan.earlier
     full, types = lossless(model)
     cache = PeerCache.of(network_for(model).footprints if is_causal(model) else [], CONTEXT)
     own = ModelFile.describe(with_types(model, types, full.keys), [])
@@ -102,7 +105,8 @@ def _licence(subject: Subject, earlier: Report | None) -> dict[str, str]:
 
 def _front_matter(subject: Subject) -> dict[str, Any]:
     """A GGUF source has only its keys to say what a card would."""
-    model, lineage = subject.model, subject.original.lineage
+    model = subject.model
+    lineage = subject.original.lineage
     stored = {"language": "languages", "tags": "tags"}
     fields = {name: model.metadata.get(f"general.{key}") for name, key in stored.items()} | lineage.fields
     front = {name: _items(fields.get(name)) for name in ("language", "datasets", "tags")}
@@ -130,7 +134,8 @@ def _items(value: object) -> list[str]:
 
 
 def _usage(subject: Subject) -> Usage:
-    model, conversion = subject.model, subject.original.source.conversion
+    model = subject.model
+    conversion = subject.original.source.conversion
     if not generates(model):
         prefixes = conversion.purpose.prefixes if conversion else {}
         return Usage("reranker" if is_reranker(model) else "embedder", prefixes=prefixes)

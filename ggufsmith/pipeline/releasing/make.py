@@ -25,7 +25,8 @@ log = logging.getLogger(__name__)
 
 def make(plan: Plan, folder: Folder) -> None:
     """Each file enters the record, unchecked, as soon as it is finished."""
-    subject, options = plan.subject, plan.options
+    subject = plan.subject
+    options = plan.options
     folder.gather()
     _drop_leftovers(plan, folder)
     if estimate := plan.estimate():
@@ -54,7 +55,8 @@ def make(plan: Plan, folder: Folder) -> None:
 
 def _relabelled(plan: Plan, step: Step, folder: Folder, scratch: Path) -> list[Path]:
     assert step.file is not None
-    old, subject = folder.opened(step.file), plan.subject
+    old = folder.opened(step.file)
+    subject = plan.subject
     keys = {key: value for key, value in subject.model.metadata.items() if not key.startswith(OF_ROUNDING)}
     keys |= {key: value for key, value in old.metadata.items() if key.startswith(OF_TENSORS)} | subject.overrides
     shards = sharded(replace(old, metadata=keys), scratch / subject.file_name(step.label), step.limit)

@@ -111,9 +111,11 @@ def plan(original: Original, options: Options, folder: Folder, hub: Repository |
     if folder.report:
         folder.report = adopted(folder.report, original)
     subject = Subject.of(original, options.choices, folder.report, folder.force)
-    model, files = subject.model, folder.report.files if folder.report else []
+    model = subject.model
+    files = folder.report.files if folder.report else []
     recipe = [Target(plain_name(options.recipe.stem), None)] if options.recipe and not options.labels else []
-    targets, fixed = recipe or targets_of(options.labels, model), apply_rules(model, options.rules)
+    targets = recipe or targets_of(options.labels, model)
+    fixed = apply_rules(model, options.rules)
     rules = [f"{rule.pattern}={rule.type.name}" for rule in options.rules]
 
     calibration, chunks = _calibration(subject, options, any(target.size for target in targets))
@@ -140,7 +142,8 @@ def plan(original: Original, options: Options, folder: Folder, hub: Repository |
 
 
 def _calibration(subject: Subject, options: Options, measures_losses: bool) -> tuple[Calibration, Ints | None]:
-    text, chunks = options.text or CALIBRATION_TEXT, None
+    text = options.text or CALIBRATION_TEXT
+    chunks = None
     if options.imatrix is None or measures_losses:
         chunks = calibration_chunks(subject.model, text, options.context, options.chunks, options.parse_special)
     if options.imatrix or chunks is None:
@@ -182,7 +185,8 @@ def _serves(file: FileReport, asked: Making, force: bool) -> bool:
 
 def _action(step: Step, file: FileReport, folder: Folder, hub: Repository | None) -> Action:
     """A file that is current on the hub stays there, unless the release is for this folder alone."""
-    limit, labelling = step.labelling.split_max_size, file.labelling
+    limit = step.labelling.split_max_size
+    labelling = file.labelling
     if len(file.sha256) == 1 and (limit is None or file.bytes <= limit):
         labelling = replace(labelling, split_max_size=limit)
     if labelling != step.labelling:
@@ -215,7 +219,8 @@ def _following(file: FileReport, subject: Subject, validation: Validation, folde
 
 def _outline(subject: Subject, step: Step) -> tuple[list[str], int]:
     """Its files' names and size. Where types are still to be allocated, the first shard's name may yet differ."""
-    name, model = subject.file_name(step.label), subject.model
+    name = subject.file_name(step.label)
+    model = subject.model
     if step.file:
         return [name] if step.action == "relabel" else list(step.file.sha256), step.file.bytes
     assert step.request is not None
@@ -228,7 +233,8 @@ def _outline(subject: Subject, step: Step) -> tuple[list[str], int]:
 
 
 def _refuse_foreign(planned: Plan, folder: Folder, hub: Repository | None) -> None:
-    subject, inputs = planned.subject, [*planned.subject.model.files, *planned.options.inputs]
+    subject = planned.subject
+    inputs = [*planned.subject.model.files, *planned.options.inputs]
     names = [name for step in planned.steps for name in _outline(subject, step)[0]]
     is_own_imatrix = folder.report and planned.calibration.imatrix_sha256 in folder.report.imatrix.values()
     if any(step.making.calibration for step in planned.steps) and not is_own_imatrix:

@@ -93,7 +93,8 @@ class Subject:
 
     @cached_property
     def origin(self) -> Origin:
-        start, original = self.model.architecture + ".", self.original
+        start = self.model.architecture + "."
+        original = self.original
         keys = {
             key.removeprefix(start): f"{value:.6g}" if isinstance(value, float) else str(value)
             for key, value in self.model.metadata.items()
@@ -144,7 +145,8 @@ def _name(original: Original, given: Choices, choices: Choices, earlier: Report 
 
 def _general_keys(original: Original, choices: Choices, earlier: Report | None) -> dict[str, Value]:
     """A licence that was inherited once is kept, also where its base is out of reach."""
-    lineage, own = original.lineage, original.model.metadata
+    lineage = original.lineage
+    own = original.model.metadata
     is_same = earlier and any(file.making.source.weights_sha256 == original.weights_sha256 for file in earlier.files)
     licence = earlier.licence if earlier and is_same and "license" not in lineage.fields else lineage.fields
     stated = {"general." + name.replace("_", "."): licence.get(name) for name in LICENCE_FIELDS}

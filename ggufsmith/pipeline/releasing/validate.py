@@ -13,14 +13,16 @@ from ggufsmith.quant.planning.presets import NAMED
 
 def validate(plan: Plan, folder: Folder) -> None:
     due = [step for step in plan.steps if step.action != "keep"]
-    original, imatrix = plan.subject.original.source, cache(partial(shipped_imatrix, folder))
+    original = plan.subject.original.source
+    imatrix = cache(partial(shipped_imatrix, folder))
     for max_kld in dict.fromkeys(step.validation.max_kld for step in due):
         steps = [step for step in due if step.validation.max_kld == max_kld]
         files = [_due_file(step, folder) for step in steps]
         models = list(map(folder.opened, files))
         presets = {model.source: NAMED.get(step.label) for model, step in zip(models, steps, strict=True)}
         suite = Suite(original, lambda: plan.eval_chunks, imatrix, plan.options.programs, max_kld, smoke=True)
-        findings, record = suite.run(models, presets), folder.record
+        findings = suite.run(models, presets)
+        record = folder.record
         source = replace(record.source, quality=findings.source)
         folder.save(replace(record, source=source, differences=findings.differences))
         for step, file, verdict in zip(steps, files, findings.verdicts, strict=True):

@@ -1,15 +1,20 @@
 """Arithmetic on whole arrays, and moving their rows and columns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import accumulate, pairwise
 
 import numpy as np
 
 from ggufsmith.core.memory import new_floats
 from ggufsmith.core.model import Floats, Ints
+from ggufsmith.core.threads import parallel_map, slices
 from ggufsmith.runtime.backends.cpu.isa import kernels
 from ggufsmith.runtime.backends.cpu.replay import call, call_numpy
 from ggufsmith.runtime.backends.cpu.tape import Pull, Rows, gradient_of
+
+_ROWS = 512  # one task's share
+_copy = partial(call_numpy, np.copyto)
 
 
 def require(condition: bool, what: str) -> None:
@@ -21,6 +26,11 @@ def by_size(x: Floats, size: int) -> Floats:
     """A view, as (tokens, heads, size)."""
     require(x.flags.c_contiguous and x.shape[1] % size == 0, "heads")
     return x.reshape(len(x), x.shape[1] // size, size)
+
+
+def by_rows(work: Callable[..., object], *arrays: Floats) -> None:
+    """Work that takes each token alone, on side by side pieces of the arrays."""
+    parallel_map(lambda rows: work(*(array[rows] for array in arrays)), slices(len(arrays[0]), _ROWS))
 
 
 def dots(a: Floats, b: Floats) -> Floats:
@@ -50,7 +60,7 @@ def zeros_like(x: Floats) -> Floats:
 
 def copy(x: Floats) -> Floats:
     out = new_floats(*x.shape)
-    call_numpy(np.copyto, out, x)
+    by_rows(_copy, out, x)
     return out
 
 
@@ -92,7 +102,7 @@ def _scale_back(x: Floats, factor: float | Floats) -> Pull:
 def split(x: Floats, widths: Sequence[int], heads: int = 1) -> list[Floats]:
     parts = [new_floats(len(x), heads * width) for width in widths]
     for part, place in zip(parts, _places(x, widths), strict=True):
-        call_numpy(np.copyto, part.reshape(place.shape), place)
+        by_rows(_copy, part.reshape(place.shape), place)
     return parts
 
 
@@ -105,7 +115,7 @@ def join(*parts: Floats, heads: int = 1) -> Floats:
     widths = [part.shape[1] // heads for part in parts]
     out = new_floats(len(parts[0]), heads * sum(widths))
     for part, place in zip(parts, _places(out, widths), strict=True):
-        call_numpy(np.copyto, place, part.reshape(place.shape))
+        by_rows(_copy, place, part.reshape(place.shape))
     return out
 
 

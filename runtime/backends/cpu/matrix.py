@@ -85,7 +85,8 @@ class Matrix:
 
 
 def pack(tensor: Tensor, exact: bool = True) -> Matrix:
-    scheme, height = scheme_for(tensor.type, tensor.columns, exact and tensor.type == Type.F32), kernels.PANEL_ROWS
+    scheme = scheme_for(tensor.type, tensor.columns, exact and tensor.type == Type.F32)
+    height = kernels.PANEL_ROWS
     panels = _aligned(np.empty, (-(-tensor.rows // height), scheme.depth, 4 * height)).view(np.uint32)
 
     def fill(rows: slice) -> None:

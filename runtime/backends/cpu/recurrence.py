@@ -22,7 +22,11 @@ def convolve(x: Floats, taps: Floats, over: Sequences, name: str) -> Floats:
     require(taps.shape[1:] == x.shape[1:] and len(x) % over.length == 0, "a convolution")
     history = kept(over.cache.states if over.cache else {}, name, lambda: np.zeros_like(taps[1:]))
     out = new_floats(*x.shape)
-    call(kernels.convolve, x, taps, over.previous, history, bool(over.cache), out)
+
+    def work(rows: slice) -> None:
+        call(kernels.convolve, x[rows], taps, over.previous, history, bool(over.cache), out[rows])
+
+    parallel_map(work, slices(len(x), over.length))
     return out
 
 

@@ -37,7 +37,8 @@ def _layout(type: Type, columns: int, lanes: int) -> tuple[Strip, Scheme]:
         return Strip(type, 0, 0, 0, False, 0, 0, lanes * (4 + row_bytes(type, padded))), Scheme(columns, 1, SPAN)
     bits = next(bits for bits in (4, 5, 6, 8) if format.top_height < 1 << bits)
     halves = 32 // format.sub * (1 + format.has_offset)
-    pace, groups = lanes * (4 * bits + 2 * halves), columns // 32
+    pace = lanes * (4 * bits + 2 * halves)
+    groups = columns // 32
     size = 4 * lanes + groups * pace + groups * pace % (4 * lanes)  # whole vectors
     strip = Strip(type, bits, format.sub, format.lowest, format.has_offset, pace, groups * halves, size)
     return strip, Scheme(columns, 4, format.sub, format.block, has_offsets=True)
@@ -68,7 +69,8 @@ class Resident:
 
     @staticmethod
     def pack(tensor: Tensor, place: Bytes) -> "Resident":
-        lanes, height = kernels.LANE_COUNT, tensor.rows // tensor.matrices
+        lanes = kernels.LANE_COUNT
+        height = tensor.rows // tensor.matrices
         strip, scheme = _layout(tensor.type, tensor.columns, lanes)
         strips = place.reshape(_shape(tensor))
         matrices = [tensor.select_rows(expert * height, height) for expert in range(tensor.matrices)]

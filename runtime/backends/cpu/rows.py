@@ -1,13 +1,14 @@
 """Norms, biases and activations, which take each token alone."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
 from ggufsmith.core.memory import new_floats
 from ggufsmith.core.model import Floats, Ints
-from ggufsmith.runtime.backends.cpu.arrays import by_size, dots, require
+from ggufsmith.runtime.backends.cpu.arrays import by_rows, by_size, dots, require
 from ggufsmith.runtime.backends.cpu.isa import kernels
 from ggufsmith.runtime.backends.cpu.replay import call, call_numpy
 from ggufsmith.runtime.backends.cpu.tape import Pull, gradient_of
@@ -16,8 +17,13 @@ from ggufsmith.runtime.backends.operations import Activation, Elementwise
 
 def normalise(x: Floats, weight: Floats, epsilon: float, centre: bool) -> Floats:
     out = new_floats(*x.shape)
-    heads = by_size(x, len(weight)).reshape(-1, len(weight))
-    call(kernels.normalise, heads, weight, epsilon, centre, out.reshape(heads.shape))
+
+    def work(heads: Floats, normed: Floats) -> None:
+        call(
+            kernels.normalise, heads.reshape(-1, len(weight)), weight, epsilon, centre, normed.reshape(-1, len(weight))
+        )
+
+    by_rows(work, by_size(x, len(weight)), out)
     return out
 
 
@@ -53,7 +59,11 @@ def _add_bias_back(x: Floats, biases: Floats, index: Ints) -> Pull:
 
 def activate(x: Floats, gate: Floats | None, kind: Activation) -> Floats:
     require(x.flags.c_contiguous and (gate is None or gate.shape == x.shape), "an activation")
-    call(kernels.activate, x.reshape(-1), None if gate is None else gate.reshape(-1), kind)
+
+    def work(values: Floats, gates: Floats) -> None:
+        call(kernels.activate, values.reshape(-1), None if gate is None else gates.reshape(-1), kind)
+
+    by_rows(work, x, x if gate is None else gate)
     return x
 
 
@@ -89,7 +99,7 @@ _FUNCTIONS: dict[Elementwise, _Function] = {
 
 def apply(x: Floats, function: Elementwise) -> Floats:
     value = _FUNCTIONS[function].value
-    call_numpy(lambda: np.copyto(x, value(x)))
+    by_rows(partial(call_numpy, lambda part: np.copyto(part, value(part))), x)
     return x
 
 

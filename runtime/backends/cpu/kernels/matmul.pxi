@@ -22,12 +22,15 @@ cdef void multiply_panel(const Scheme* s, const vi* panel, const Tokens* a, vf* 
     cdef Operands p
     cdef vf* target
     cdef vi totals[TOKENS * PANEL_VECTORS]
-    p.a_stride, p.groups_per_block, p.totals = a.stride, s.groups_per_block, totals
+    p.a_stride = a.stride
+    p.groups_per_block = s.groups_per_block
+    p.totals = totals
     while start < s.words:
         count = min(s.words - start, DEPTH)
         p.steps = min(steps, count)  # the last group of F16 or BF16 may be short, and goes alone
         p.groups = count // p.steps
-        p.w, p.w_scales = panel + start * PANEL_VECTORS, scales + scales_before(s, start // steps) * PANEL_VECTORS
+        p.w = panel + start * PANEL_VECTORS
+        p.w_scales = scales + scales_before(s, start // steps) * PANEL_VECTORS
         for t in range(a.tiles):
             p.a = a.words + t * TOKENS * a.stride + start
             p.a_scales = a.scales + (t * s.groups + start // steps) * TOKENS
@@ -54,7 +57,9 @@ def multiply(
     cdef vf* results = <vf*>scratch.words
     cdef Py_ssize_t t, panel, v, row
     cdef Tokens a
-    a.tiles, a.stride, a.words = padded // TOKENS, stride, <uint32_t*>scratch.words + padded * PANEL
+    a.tiles = padded // TOKENS
+    a.stride = stride
+    a.words = <uint32_t*>scratch.words + padded * PANEL
     a.scales = <float*>a.words + padded * stride
     a.sums = a.scales + padded * s.groups
     with nogil:
@@ -91,7 +96,8 @@ def transpose_scaled(const float[:, ::1] x, const float[::1] gains, float[:, ::1
             count = min(x.shape[1] - start, 64)
             for vector in range(round_up(n, LANES) // LANES):
                 t = vector * LANES
-                rows, gain = rows_from(&x[0, 0], 4 * x.shape[1], t, n), load_some(&gains[t], n - t, 0)
+                rows = rows_from(&x[0, 0], 4 * x.shape[1], t, n)
+                gain = load_some(&gains[t], n - t, 0)
                 gather(&rows, 4 * start, 4 * count, words)
                 for i in range(count):
                     store_some(&out[start + i, column + t], n - t, gain * from_bits(words[i]))

@@ -58,7 +58,8 @@ cdef void pack_bytes(
     cdef vi levels, bias, scale
     cdef int i, group, sub, steps = s.group // 4
     for group in range(count // s.group):
-        sub, bias = group * s.group // f.sub, splat_bits(0)
+        sub = group * s.group // f.sub
+        bias = splat_bits(0)
         for i in range(group * steps, (group + 1) * steps):
             levels = look_up(f.level_table, span.codes[i]) if f.level_table else span.codes[i]
             words[i * PANEL_VECTORS] = levels = add_to_bytes(levels, f.lowest - s.centre)
@@ -149,8 +150,10 @@ cdef void round_to_bytes(
                 for i in range(first // LANES, (first + size) // LANES):
                     total = total + levels[i]
                 sums[group] = unit * lane_sum(total)
-            first, group = first + size, group + 1
-        x, words = x + block_size, words + block_size
+            first = first + size
+            group = group + 1
+        x = x + block_size
+        words = words + block_size
 
 
 cdef void round_to_shorts(const Scheme* s, const float* x, uint8_t* words, float* scales, int apart) noexcept nogil:
@@ -160,7 +163,9 @@ cdef void round_to_shorts(const Scheme* s, const float* x, uint8_t* words, float
     cdef int i, count, block, size = s.block
     cdef float unit
     for group in range(s.groups):
-        start, peak, power = group * SPAN, splat(0), splat(0)
+        start = group * SPAN
+        peak = splat(0)
+        power = splat(0)
         count = min(s.padded - start, SPAN)
         for i in range(0 if size else count // LANES):
             values[i] = load_some(x + start + i * LANES, s.columns - start - i * LANES, 0)
@@ -169,7 +174,8 @@ cdef void round_to_shorts(const Scheme* s, const float* x, uint8_t* words, float
             for i in range(block * size // LANES, (block + 1) * size // LANES):
                 values[i] = values[i] * splat(unit)
         for i in range(count // LANES):
-            peak, power = maximum(peak, absolute(values[i])), multiply_add(values[i], values[i], power)
+            peak = maximum(peak, absolute(values[i]))
+            power = multiply_add(values[i], values[i], power)
         scales[group * apart] = unit = max(lane_max(peak) / 32767, sqrtf(lane_sum(power)) / LONGEST)
         per_unit = splat(1 / unit if unit > 1e-30 else 0)
         for i in range(count // LANES):

@@ -74,7 +74,7 @@ def choose_experts(const float[:, ::1] logits, const float[::1] bias, routing, i
                 memcpy(scores, &logits[t, 0], 4 * n)
             if groups > 1:
                 keep_groups(scores, n, groups, groups_used, scores + n, marked)
-            memset(marked, 0, n)
+            memset(marked, 0, <unsigned int>n)
             mark_greatest(scores, n, choices.shape[1], marked)
             found = 0
             for expert in range(n):

@@ -125,8 +125,10 @@ cdef inline void turn(float* x, const float* cos, const float* sin, int pairs, i
     cdef int j
     cdef float first, second
     for j in range(pairs):
-        first, second = x[j * step], x[j * step + gap]
-        x[j * step], x[j * step + gap] = first * cos[j] - second * sin[j], first * sin[j] + second * cos[j]
+        first = x[j * step]
+        second = x[j * step + gap]
+        x[j * step] = first * cos[j] - second * sin[j]
+        x[j * step + gap] = first * sin[j] + second * cos[j]
 
 
 def rotate(float[:, :, ::1] x, const float[:, ::1] cos, const float[:, ::1] sin, bint halves):
@@ -150,7 +152,8 @@ def add_rows(float[:, ::1] x, const int64_t[::1] rows, const float[::1] gains, c
     cdef float gain
     with nogil:
         for t in range(y.shape[0]):
-            target, gain = &x[rows[t], 0], gains[t]
+            target = &x[rows[t], 0]
+            gain = gains[t]
             for i in range(y.shape[1]):
                 target[i] += gain * y[t, i]
 
@@ -182,7 +185,8 @@ def log_softmax(float[:, ::1] x):
     cdef vf part
     with nogil:
         for t in range(x.shape[0]):
-            peak, total = greatest_of(&x[t, 0], n), 0
+            peak = greatest_of(&x[t, 0], n)
+            total = 0
             for start in range(0, n, 256):  # short float sums, so that the tail is not lost
                 part = splat(0)
                 for k in range(round_up(min(n - start, 256), LANES) // LANES):

@@ -118,7 +118,8 @@ def pack_strips(strip, format, const uint8_t[:, ::1] source, Py_ssize_t columns,
         f = read_layout(format)
     with nogil:
         for index in range(out.shape[0]):
-            rows, words = rows_from(&source[0, 0], source.shape[1], index * LANES, source.shape[0]), <vi*>&out[index, 0]
+            rows = rows_from(&source[0, 0], source.shape[1], index * LANES, source.shape[0])
+            words = <vi*>&out[index, 0]
             if not s.sub:
                 gather(&rows, 0, source.shape[1], words + 1)
                 continue
@@ -160,7 +161,8 @@ cdef void stream_codes(
     cdef vi uppers[QUAD]
     cdef vi codes, x
     for t in range(n):
-        totals[t], sums[t] = splat(0), splat_bits(0)
+        totals[t] = splat(0)
+        sums[t] = splat_bits(0)
     for _group in range(job.groups):
         for k in range(((width + 1) * <int>sizeof(vi) + 63) // 64 if n == 1 else 0):
             prefetch_near(place + AHEAD + 64 * k)
@@ -192,8 +194,10 @@ cdef void stream_codes(
                         offset * splat(job.a_sums[at + t * subs]),
                     )
                     sums[t] = splat_bits(0)
-                halves, at = halves + 2 * LANES * (1 + has_offset), at + 1
-        place, a = halves, a + 8
+                halves = halves + 2 * LANES * (1 + has_offset)
+                at = at + 1
+        place = halves
+        a = a + 8
     for t in range(n):
         out[t] = totals[t] * row_unit
 
@@ -211,11 +215,14 @@ cdef void stream_floats(
         evens[t] = odds[t] = splat(0)
     for pair in range(16 * job.groups):
         if type == F32:
-            even, odd = from_bits(words[1 + 2 * pair]), from_bits(words[2 + 2 * pair])
+            even = from_bits(words[1 + 2 * pair])
+            odd = from_bits(words[2 + 2 * pair])
         elif type == BF16:
-            even, odd = from_bits(words[1 + pair] << 16), from_bits(words[1 + pair] >> 16 << 16)
+            even = from_bits(words[1 + pair] << 16)
+            odd = from_bits(words[1 + pair] >> 16 << 16)
         else:
-            even, odd = from_half(words[1 + pair]), from_half(words[1 + pair] >> 16)
+            even = from_half(words[1 + pair])
+            odd = from_half(words[1 + pair] >> 16)
         for t in range(n):
             evens[t] = multiply_add(even, splat(a[t * job.stride + 2 * pair]), evens[t])
             odds[t] = multiply_add(odd, splat(a[t * job.stride + 2 * pair + 1]), odds[t])
@@ -280,17 +287,28 @@ cdef class Streamer:
 
     def __init__(self, strip, scheme, strips, expert, x, out, team):
         """`strips` is (experts, strips, bytes)."""
-        self.strips, self.expert, self.x, self.out, self.team, self.crew = strips, expert, x, out, team, crew_of(team)
-        self.scheme, self.job.strip = read_scheme(scheme), read_strip(strip)
+        self.strips = strips
+        self.expert = expert
+        self.x = x
+        self.out = out
+        self.team = team
+        self.crew = crew_of(team)
+        self.scheme = read_scheme(scheme)
+        self.job.strip = read_strip(strip)
         cdef Streaming* job = &self.job
         cdef Py_ssize_t shares = 1
         if self.crew:  # each share starts with a wait for memory, so small matrices have few
             shares = self.crew.size * min(1 + self.strips.shape[1] * job.strip.size // (self.crew.size << 18), 8)
-        job.rows, job.tokens, job.groups = self.out.shape[1], self.x.shape[0], self.scheme.padded // 32
-        job.share, job.stride = round_up(self.strips.shape[1], shares) // shares, self.scheme.words + 16
+        job.rows = self.out.shape[1]
+        job.tokens = self.x.shape[0]
+        job.groups = self.scheme.padded // 32
+        job.share = round_up(self.strips.shape[1], shares) // shares
+        job.stride = self.scheme.words + 16
         self.scratch = Scratch(job.tokens * (job.stride + 2 * self.scheme.groups))
-        job.a, job.a_scales = <uint32_t*>self.scratch.words, self.scratch.words + job.tokens * job.stride
-        job.a_sums, job.out = job.a_scales + job.tokens * self.scheme.groups, &self.out[0, 0]
+        job.a = <uint32_t*>self.scratch.words
+        job.a_scales = self.scratch.words + job.tokens * job.stride
+        job.a_sums = job.a_scales + job.tokens * self.scheme.groups
+        job.out = &self.out[0, 0]
 
     def run(self):
         cdef Streaming* job = &self.job

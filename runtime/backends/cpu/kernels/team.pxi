@@ -46,7 +46,10 @@ cdef void share_out(Crew* crew, Task task, const void* job, Py_ssize_t count) no
         for item in range(count):
             task(job, item)
         return
-    crew.task, crew.job, crew.count, crew.done = task, job, count, 0
+    crew.task = task
+    crew.job = job
+    crew.count = count
+    crew.done = 0
     atomic_set(&crew.unclaimed, count)
     while atomic_get(&crew.done) < count:
         take_item(crew)

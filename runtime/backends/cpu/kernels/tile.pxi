@@ -123,7 +123,10 @@ cdef void tile(const Word* word, const Operands* p, vf* out, Py_ssize_t out_stri
                         totals[i] = add_short_dots(totals[i], sums[i], scales[v])
             if Word is TwoShorts or Word is FourBytes:
                 add_scaled(sums, scales, a_scales, out)
-            w, a, scales, a_scales = w + steps * PANEL_VECTORS, a + steps, scales + PANEL_VECTORS, a_scales + TOKENS
+            w = w + steps * PANEL_VECTORS
+            a = a + steps
+            scales = scales + PANEL_VECTORS
+            a_scales = a_scales + TOKENS
         if Word is FourBytesInBlocks:
             add_scaled(<vi*>totals, scales, a_scales - TOKENS, out)
             scales += PANEL_VECTORS
@@ -175,7 +178,8 @@ def spin_tile(int per_word, int repeats):
     cdef Operands p = Operands(words, words, <uint32_t*>words, scratch.words, 272, 1, steps, 0, NULL)
     memset(words, 0, 4 * 512 * PANEL)
     if HAS_TILES and per_word == 4:
-        p.groups, p.steps = 4, 16
+        p.groups = 4
+        p.steps = 16
         shape_tiles(16)
     for _repeat in range(repeats):
         any_tile(per_word, &p, out, PANEL_VECTORS)

@@ -22,7 +22,8 @@ cdef void wkv_head(
                 load_some(&r[t, head, at], size - at, 0) * load_some(&k[t, head, at], size - at, 0),
                 load_some(&bonus[at], size - at, 0), own,
             )
-        own, state = splat(lane_sum(own)), <vf*>(decay + panels * PANEL)
+        own = splat(lane_sum(own))
+        state = <vf*>(decay + panels * PANEL)
         for panel in range(panels):
             for j in range(PANEL_VECTORS):
                 at = panel * PANEL + j * LANES
