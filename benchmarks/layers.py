@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import save_file
 from tokenizers import ByteLevelBPETokenizer
 
-from ggufsmith.source import CALIBRATION_TEXT
+from ggufsmith.data import CALIBRATION_TEXT
 
 VOCABULARY = 1024  # so that the layers are what is timed
 _POOL = 1 << 22  # weights are runs of this many draws, from random starts

@@ -12,7 +12,7 @@ import ggufsmith
 from ggufsmith.core.model import Model, Tensor
 from ggufsmith.core.vocabulary import BYTE_CHARACTERS
 from ggufsmith.core.writer import write_gguf
-from ggufsmith.source import CALIBRATION_TEXT
+from ggufsmith.data import CALIBRATION_TEXT
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--jobs", default="vocabulary,tensors,text,batch")

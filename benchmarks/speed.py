@@ -16,11 +16,11 @@ from timeit import timeit
 from peers import GGUFSMITH, Run, divergence, peer, run, save_logits
 
 from ggufsmith.convertor.location import locate
+from ggufsmith.data import CALIBRATION_TEXT, EVALUATION_TEXT
 from ggufsmith.defaults import EFFORTS, RELEASE_PRESETS
 from ggufsmith.pipeline.loading import load
 from ggufsmith.runtime.generation.generator import Prompt
 from ggufsmith.runtime.generation.sampling import Sampling
-from ggufsmith.source import CALIBRATION_TEXT, EVALUATION_TEXT
 
 REPEATS = 5  # of a generation, which is short
 

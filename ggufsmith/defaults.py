@@ -17,6 +17,7 @@ EFFORTS = {
 RELEASE_PRESETS = ("Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0")
 CONTEXT = 512
 CALIBRATION_TOKENS = 131_072  # unless a number of chunks is given
+LONG_CONTEXT = 4096  # of the longest sequence in calibration and evaluation
 HELLASWAG_TASKS = 400
 HUB_FILE_LIMIT = "50GB"
 HOST = "127.0.0.1"

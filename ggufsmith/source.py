@@ -8,7 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
-from ggufsmith import data
 from ggufsmith.core.errors import InputError, blame
 from ggufsmith.core.files import StrPath
 from ggufsmith.core.hub_files import find_hub_file, names_hub_file
@@ -26,8 +25,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-CALIBRATION_TEXT = Path(data.__file__).with_name("calibration.txt")
-EVALUATION_TEXT = Path(data.__file__).with_name("evaluation.txt")
 _PASSAGE = 64
 
 

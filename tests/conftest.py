@@ -12,7 +12,7 @@ import ggufsmith
 from ggufsmith.checks.reference import Unavailable
 from ggufsmith.core.reader import read_gguf
 from ggufsmith.core.writer import write_gguf
-from ggufsmith.source import CALIBRATION_TEXT
+from ggufsmith.data import CALIBRATION_TEXT
 from hub import Hub
 from instruction_sets import isa  # noqa: F401
 from vocabularies import TEMPLATE, VOCAB

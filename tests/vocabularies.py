@@ -11,7 +11,7 @@ from tokenizers import Regex, Tokenizer, models, normalizers, pre_tokenizers, pr
 
 from ggufsmith.convertor.vocab import splitting
 from ggufsmith.core.vocabulary import BYTE_CHARACTERS, SPACE
-from ggufsmith.source import CALIBRATION_TEXT
+from ggufsmith.data import CALIBRATION_TEXT
 
 VOCAB = 1500
 GLM_TOKENS = ["<|endoftext|>", "[gMASK]", "<sop>", "<|user|>", "<|assistant|>"]

@@ -30,7 +30,7 @@ _KINDS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("effort", "device", "upload", "name", "adapter_base", "llama_cpp"), (str,)),
     "max_kld": (float, int),
     **dict.fromkeys(("chunks", "eval_chunks", "context"), (int,)),
-    **dict.fromkeys(("parse_special", "public", "force", "mtp"), (bool,)),
+    **dict.fromkeys(("parse_special", "public", "force", "mtp", "for_gpu"), (bool,)),
     "split_max_size": (int, str),
 }
 _WORDS = {str: "text in quotes", int: "a whole number from 1 up", bool: "true or false", float: "a number"}

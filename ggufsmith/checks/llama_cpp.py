@@ -17,6 +17,7 @@ from ggufsmith.core.jinja.comparison import contrast
 from ggufsmith.core.jinja.conversations import CHOICES, PLAIN, QUESTION
 from ggufsmith.core.model import Model
 from ggufsmith.core.vocabulary import TEMPLATE_KEY
+from ggufsmith.data import EVALUATION_TEXT
 from ggufsmith.runtime.architectures import architecture_of, generates, gives_logits, is_causal
 from ggufsmith.runtime.chat.templates import ChatTemplate
 from ggufsmith.runtime.evaluation.agreement import pairs_from
@@ -24,7 +25,7 @@ from ggufsmith.runtime.evaluation.embedding import Embedder
 from ggufsmith.runtime.evaluation.metrics import measure
 from ggufsmith.runtime.evaluation.pooling import is_reranker
 from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
-from ggufsmith.source import EVALUATION_TEXT, chunks_for, evaluation_chunks
+from ggufsmith.source import chunks_for, evaluation_chunks
 
 NAME = "llama.cpp"
 _CONTEXT = 64

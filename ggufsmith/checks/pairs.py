@@ -4,8 +4,9 @@ from dataclasses import replace
 
 from ggufsmith.checks.check import Check
 from ggufsmith.core.model import Model
+from ggufsmith.data import EVALUATION_TEXT
 from ggufsmith.runtime.evaluation.agreement import agreements
-from ggufsmith.source import EVALUATION_TEXT, Source, evaluation_chunks, weights_of
+from ggufsmith.source import Source, evaluation_chunks, weights_of
 
 _PAIRS = 32
 _LEAST_AGREEMENT = 0.99

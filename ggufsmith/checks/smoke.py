@@ -1,18 +1,25 @@
-"""Does a chat model, asked something short, come to an end?"""
+"""Does a chat model, asked something short, come to an end? And does it still call a tool?"""
 
+import re
+import tomllib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from ggufsmith.checks.check import Check
 from ggufsmith.core.errors import InputError
+from ggufsmith.core.files import read_text
 from ggufsmith.core.model import Model
 from ggufsmith.core.vocabulary import TEMPLATE_KEY
+from ggufsmith.data import KINDS
 from ggufsmith.runtime.architectures import generates
+from ggufsmith.runtime.chat.prompts import Prompter
 from ggufsmith.runtime.generation.generator import Completion, Generator, Prompt
 from ggufsmith.runtime.generation.sampling import Sampling
 from ggufsmith.runtime.generation.session import TooLarge
 
 QUESTIONS = ("What is the capital of France? Answer in one word.", "Say hello.", "What is 2 + 3? Answer briefly.")
+CITIES = ("Lisbon", "Tokyo", "Chicago")
 _CONTEXT = 2048
 _FIRST_LIMIT = 96
 _SOURCE_LIMIT = 384
@@ -37,16 +44,30 @@ class SmokeTest:
             return Check("smoke test", "skipped", "not a chat model"), []
         try:
             answers = self._answers(file)
+            calls = _calls(file, until=True)
+            has_lost_tools = bool(calls) and not calls[-1][0] and self._source_calls
         except InputError as error:
             cause = "the model does not fit in memory" if isinstance(error, TooLarge) else str(error).partition(": ")[2]
             return Check("smoke test", "skipped", cause), []
         if endless := [a.question for a in answers if not a.stopped and self._source_lengths[a.question]]:
             return Check("smoke test", "failed", f"it does not stop on {endless[0]!r}, and its source does"), answers
+        with_call = answers + [answer for _, answer in calls[-1:]]
+        if has_lost_tools:
+            detail = f"it calls its tool for none of {len(CITIES)} questions, and its source does for each"
+            return Check("smoke test", "failed", detail), with_call
         if not (stopped := sum(answer.stopped for answer in answers)):
             return Check(
                 "smoke test", "skipped", f"the source does not stop within {_SOURCE_LIMIT} tokens either"
             ), answers
-        return Check("smoke test", "passed", f"{stopped} of {len(answers)} answers end on a stop token"), answers
+        detail = f"{stopped} of {len(answers)} answers end on a stop token"
+        if calls:
+            detail += "; it calls a tool" if calls[-1][0] else "; it calls no tool, and its source does not always"
+        return Check("smoke test", "passed", detail), with_call
+
+    @cached_property
+    def _source_calls(self) -> bool:
+        calls = _calls(self._source, until=False)
+        return bool(calls) and calls[-1][0]
 
     def _answers(self, file: Model) -> list[Answer]:
         ask = _asker(file)
@@ -67,8 +88,37 @@ class SmokeTest:
             self._source_lengths[question] = len(result.ids) if result.finish == "token" else None
 
 
+def _calls(model: Model, until: bool) -> list[tuple[bool, Answer]]:
+    """Whether each answer calls the tool, up to the first for which that is `until`. Empty without tools.
+
+    Families spell a call in many ways, but each has the tool's name, its parameter and the value, in that order.
+    """
+    tools = tomllib.loads(read_text(KINDS))["tools"]
+    prompter = Prompter(model)
+    if not prompter.takes(tools):
+        return []
+    generator = _generator(model)
+    calls = []
+    for city in CITIES:
+        question = f"What is the weather in {city} right now?"
+        if len(ids := prompter.question(question, tools=tools)) >= generator.context:
+            return []
+        result = generator.complete(Prompt(ids, Sampling(0), _SOURCE_LIMIT))
+        text = prompter.tokenizer.decode(result.ids, special=True)
+        stopped = result.finish == "token"
+        is_call = stopped and bool(re.search(f"(?s){tools[0]['function']['name']}.*city.*{city}", text))
+        calls.append((is_call, Answer(question, text, stopped)))
+        if is_call == until:
+            break
+    return calls
+
+
+def _generator(model: Model) -> Generator:
+    return Generator(model, min(_CONTEXT, model.get(".context_length", int)))
+
+
 def _asker(model: Model) -> Callable[[str, int, float], Completion]:
-    generator = Generator(model, min(_CONTEXT, model.get(".context_length", int)))
+    generator = _generator(model)
 
     def ask(question: str, limit: int, temp: float) -> Completion:
         ids = generator.tokenizer.encode(generator.template.render([{"role": "user", "content": question}]), False)

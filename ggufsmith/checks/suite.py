@@ -55,6 +55,7 @@ class Suite:
     programs: Programs | None
     max_kld: float | None = None
     smoke: bool = False
+    kinds: bool = False  # measure each kind of bundled text too
 
     def run(self, files: Sequence[Model], presets: Mapping[str, Preset | None] | None = None) -> Findings:
         """The files have the same keys from the user, if any. With their `presets`, by name, they get baselines."""
@@ -90,7 +91,7 @@ class Suite:
         chunks = self.chunks()
         files = [file for file, _ in runnable]
         pairs = self.source.pair_encoder
-        own, results = compare(base, files, chunks, pairs)
+        own, results = compare(base, files, chunks, pairs, self.kinds)
         imatrix = self.imatrix() if any(map(is_guided, files)) else None
 
         def scored(models: Mapping[int, Model], text: Ints) -> dict[int, Compared]:

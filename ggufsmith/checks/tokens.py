@@ -8,8 +8,9 @@ from gguf import TokenType
 
 from ggufsmith.checks.check import Check
 from ggufsmith.core.files import read_text
+from ggufsmith.data import EVALUATION_TEXT
 from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
-from ggufsmith.source import EVALUATION_TEXT, Source
+from ggufsmith.source import Source
 
 AWKWARD_TEXTS = (
     "", " ", "   ", "\n", "\n\n\n", "\t", "\r\n", " leading space", "trailing space ", "two  and   three    spaces",

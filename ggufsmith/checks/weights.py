@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from ggufsmith.checks.check import Check
-from ggufsmith.core.marks import BOUNDED, EFFORT_KEY
+from ggufsmith.core.marks import BOUNDED, EFFORT_KEY, FOLDED
 from ggufsmith.core.model import Model, Tensor, Type
 from ggufsmith.core.threads import parallel_map
 from ggufsmith.quant.formats.codec import SUPPORTED, decode
@@ -27,7 +27,8 @@ def check_weights(file: Model, source: Model) -> Check:
         elif _kind(name) not in map(_kind, (theirs if name in ours else ours).keys() - (ours.keys() & theirs.keys())):
             return Check("weights", "failed", f"{name} is in {'the file' if name in ours else 'its source'} alone")
 
-    if correction := _correction_of(file):
+    correction = _correction_of(file)
+    if correction or file.get(FOLDED, bool, False):
         theirs = _with_output({**source.tensors, **_fold(file, source)})
     stored = (file.tensors.keys() | source.tensors.keys()) & ours.keys() & theirs.keys()
     names = sorted((name for name in stored if ours[name].type in SUPPORTED), key=_running_order)

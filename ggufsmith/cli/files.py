@@ -26,6 +26,11 @@ command(
     click.option("--base", metavar="MODEL", help="The model to compare with."),
     CHUNKS,
     CONTEXT_LENGTH,
+    click.option(
+        "--kinds/--no-kinds",
+        default=None,
+        help="Also compare on each kind of bundled text, and in greedy decoding.  [default: without -f and --chunks]",
+    ),
     click.option("--hellaswag", metavar="FILE", help="Score these HellaSwag tasks, in place of a text."),
     click.option("--hellaswag-tasks", type=int, help=f"How many.  [default: {HELLASWAG_TASKS}]"),
     ADAPTER_BASE,

@@ -32,6 +32,7 @@ _OVERRIDE_KV = click.option("--override-kv", multiple=True, metavar="KEY=[TYPE:]
 _RULES = (
     click.option("--tensor-type", multiple=True, metavar="REGEX=TYPE", help="Give the matching tensors this type."),
     click.option("--recipe", "--tensor-type-file", metavar="FILE", help="Take such rules from this file's lines."),
+    click.option("--for-gpu", is_flag=True, default=None, help="Allocate types whatever their speed on a CPU."),
 )
 _RELEASE = (
     click.option(

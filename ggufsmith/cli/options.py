@@ -10,7 +10,11 @@ CONTEXT_LENGTH = click.option("-c", "--context", type=int, help=f"Tokens in a ch
 CHUNKS = click.option("--chunks", type=int, help="Use at most this many chunks of the text.")
 CALIBRATION = (
     click.option(
-        "-f", "--file", "text_file", metavar="TEXT", help="Calibration text, or chats as .jsonl.  [default: bundled]"
+        "-f",
+        "--file",
+        "text_file",
+        metavar="TEXT",
+        help="Calibration text, or chats as .jsonl.  [default: bundled; to tune, also the model's own]",
     ),
     CHUNKS,
     CONTEXT_LENGTH,

@@ -11,6 +11,7 @@ from ggufsmith.core.files import StrPath
 from ggufsmith.core.model import Model
 from ggufsmith.core.vocabulary import KEY
 from ggufsmith.core.writer import file_size
+from ggufsmith.data import EVALUATION_TEXT
 from ggufsmith.defaults import HELLASWAG_TASKS
 from ggufsmith.display import size_text, table
 from ggufsmith.pipeline.machine import use_machine
@@ -19,8 +20,8 @@ from ggufsmith.runtime.architectures import gives_logits
 from ggufsmith.runtime.evaluation.agreement import Agreement
 from ggufsmith.runtime.evaluation.comparison import compare
 from ggufsmith.runtime.evaluation.hellaswag import HellaSwag, read_tasks, score_tasks
-from ggufsmith.runtime.evaluation.metrics import Evaluation, measure
-from ggufsmith.source import EVALUATION_TEXT, AnyModel, Source, evaluation_chunks, open_source, weights_of
+from ggufsmith.runtime.evaluation.metrics import Evaluation, kinds_table, measure
+from ggufsmith.source import AnyModel, Source, evaluation_chunks, open_source, weights_of
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,8 @@ class Ranking:
             }
             for f in self.files
         ]
-        return table(list(rows[0]), [list(row.values()) for row in rows])
+        ranking = table(list(rows[0]), [list(row.values()) for row in rows])
+        return ranking + kinds_table("Model", [(file.model, file.result) for file in self.files])
 
 
 def evaluate(
@@ -55,6 +57,7 @@ def evaluate(
     base: AnyModel | None = None,
     chunks: int | None = None,
     context: int | None = None,
+    kinds: bool | None = None,
     hellaswag: StrPath | None = None,
     hellaswag_tasks: int = HELLASWAG_TASKS,
     adapter_base: StrPath | None = None,
@@ -63,7 +66,8 @@ def evaluate(
 ) -> Evaluation | Agreement | HellaSwag | Ranking:
     """Measure perplexity and, given a `base` model, divergence from it. The base tokenizes the text.
 
-    An encoder has no perplexity, and is only compared with its base. `hellaswag` scores those tasks
+    `kinds` adds the divergence on each kind of bundled text, and greedy agreement. It is on unless a text or a number
+    of chunks is given. An encoder has no perplexity, and is only compared with its base. `hellaswag` scores those tasks
     in place of a text. Several models give a ranking.
     """
     names = _each(model)
@@ -72,6 +76,9 @@ def evaluate(
         raise InputError("give a model to evaluate")
     if hellaswag and (base is not None or text_file):
         raise InputError("HellaSwag takes the place of a text and a base")
+    if kinds and base is None:
+        raise InputError("the kinds of text are compared with a base model, so give one")
+    kinds = text_file is None and chunks is None if kinds is None else kinds
     results: Sequence[Evaluation | Agreement | HellaSwag]
     with use_machine(threads, device):
         tasks = read_tasks(Path(hellaswag), hellaswag_tasks) if hellaswag else None
@@ -81,7 +88,7 @@ def evaluate(
         elif base is None:
             results = [_alone(one, text, context, chunks) for one in judged]
         else:
-            results = _against(open_source(base), judged, text, context, chunks)
+            results = _against(open_source(base), judged, text, context, chunks, kinds)
     for one, result in zip(judged, results, strict=True):
         if math.isnan(result.loss):
             raise InputError(f"{one.source}: the activations overflow, here or in the base, and the results are NaN")
@@ -103,7 +110,7 @@ def _alone(model: Model, text: Path, context: int | None, count: int | None) -> 
 
 
 def _against(
-    source: Source, models: list[Model], text: Path, context: int | None, count: int | None
+    source: Source, models: list[Model], text: Path, context: int | None, count: int | None, kinds: bool
 ) -> Sequence[Evaluation | Agreement]:
     base = weights_of(source)
     ids = evaluation_chunks(base, text, context, count)
@@ -112,4 +119,4 @@ def _against(
         ours = model.get(KEY + "tokens", list)
         if len(ours) != len(theirs) or any(ours[i] != theirs[i] for i in np.unique(ids)):
             raise InputError(f"{model.source}: its vocabulary is not that of the base model {base.source}")
-    return [result.quality for result in compare(base, models, ids, source.pair_encoder)[1]]
+    return [result.quality for result in compare(base, models, ids, source.pair_encoder, kinds)[1]]

@@ -4,13 +4,14 @@ from pathlib import Path
 
 from ggufsmith.core.files import StrPath
 from ggufsmith.core.staging import workspace
+from ggufsmith.data import CALIBRATION_TEXT
 from ggufsmith.pipeline.job import job_fingerprint
 from ggufsmith.pipeline.machine import use_machine
 from ggufsmith.pipeline.output import ImatrixFile, ImatrixOutput, listed
 from ggufsmith.pipeline.saved import Saved
 from ggufsmith.quant.rounding.imatrix import Imatrix
 from ggufsmith.quant.rounding.imatrix_files import read_imatrix
-from ggufsmith.source import CALIBRATION_TEXT, AnyModel, calibration_chunks, open_source, weights_of
+from ggufsmith.source import AnyModel, calibration_chunks, open_source, weights_of
 
 
 def imatrix(

@@ -12,6 +12,7 @@ from ggufsmith.core.marks import EFFORT_KEY, REALLOCATED
 from ggufsmith.core.model import Model
 from ggufsmith.core.shards import read_model
 from ggufsmith.core.staging import check_output, publish, staged, workspace
+from ggufsmith.data import CALIBRATION_TEXT
 from ggufsmith.defaults import EFFORTS
 from ggufsmith.pipeline.job import Job, find_effort, job_fingerprint
 from ggufsmith.pipeline.machine import use_machine
@@ -23,7 +24,7 @@ from ggufsmith.quant.planning.presets import Plan, find_preset, plan_types
 from ggufsmith.quant.planning.recipe import apply_rules, find_type, read_rules, recipe_text
 from ggufsmith.quant.planning.roles import NEED_CALIBRATION, fitting_type, output_name, role_of
 from ggufsmith.quant.rounding.imatrix_files import read_imatrix
-from ggufsmith.source import CALIBRATION_TEXT, AnyModel, calibration_chunks, open_source, weights_of
+from ggufsmith.source import AnyModel, calibration_chunks, open_source, weights_of
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,7 @@ def quantize(
     size: int | str | None = None,
     bpw: float | None = None,
     recipe: StrPath | None = None,
+    for_gpu: bool = False,
     save_recipe: StrPath | None = None,
     tensor_type: str | Sequence[str] = (),
     output_tensor_type: str | None = None,
@@ -72,6 +74,7 @@ def quantize(
 
     The effort is `fast`, or `best` under a limit with no imatrix. `fast` is guided by `imatrix`, or by
     calibration if a text or chunk count is given or its types need it. The other efforts always calibrate.
+    Types are allocated so that llama.cpp runs them quickly on a CPU, unless the file is `for_gpu`.
     """
     limited = size is not None or bpw is not None
     named_text = text_file is not None or chunks is not None
@@ -108,19 +111,24 @@ def quantize(
             source = with_metadata(source, {**source.metadata, **overrides})
         importance = None if imatrix is None else read_imatrix(Path(imatrix)).fitted_to(source)
         ends = _end_types(source, token_embedding_type, output_tensor_type, leave_output_tensor)
-        request = Request(chosen, limit, bpw, apply_rules(source, rules) | ends, pure, overrides)
+        request = Request(chosen, limit, bpw, apply_rules(source, rules) | ends, pure, overrides, for_gpu)
 
         ids = None
+        own = 0
         job_key = ""
         if limited or tunes or (not importance and (named_text or _needs_calibration(source, request))):
             ids = calibration_chunks(source, text, context, chunks, parse_special)
+            if tunes and text_file is None and request.is_guided and (target or request.is_allocated(EFFORTS[effort])):
+                from ggufsmith.tuning.own_text import own_tokens
+
+                own = own_tokens(source, ids, chunks)
             settings = [effort, chosen and chosen.name, limit, bpw, request.fixed, pure, override_kv, text.name, mtp]
-            job_key = job_fingerprint(source, ids, settings, target, device)
+            job_key = job_fingerprint(source, ids, settings, own, for_gpu, target, device)
         if target:
             folder = cleanup.enter_context(workspace(target.path, job_key))
         else:
             folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
-        job = Job(source, effort, Saved(folder), ids, text.name, None if tunes else importance)
+        job = Job(source, effort, Saved(folder), ids, text.name, None if tunes else importance, own, folds=tunes)
         design = job.design(request)
         files = list[Path]()
         quantized = design.applied_to(source)

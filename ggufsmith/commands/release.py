@@ -3,6 +3,7 @@ from pathlib import Path
 
 from ggufsmith.checks.programs import Programs
 from ggufsmith.core.files import StrPath
+from ggufsmith.data import EVALUATION_TEXT
 from ggufsmith.defaults import HUB_FILE_LIMIT, RELEASE_PRESETS
 from ggufsmith.pipeline.machine import use_machine
 from ggufsmith.pipeline.output import Output, listed
@@ -19,7 +20,7 @@ from ggufsmith.publishing.report import Report
 from ggufsmith.publishing.repository import Repository
 from ggufsmith.publishing.upload import catch_up
 from ggufsmith.quant.planning.recipe import read_rules
-from ggufsmith.source import EVALUATION_TEXT, AnyModel, open_source, plain_name
+from ggufsmith.source import AnyModel, open_source, plain_name
 
 
 def release(
@@ -33,6 +34,7 @@ def release(
     imatrix: StrPath | None = None,
     tensor_type: str | Sequence[str] = (),
     recipe: StrPath | None = None,
+    for_gpu: bool = False,
     eval_file: StrPath | None = None,
     eval_chunks: int | None = None,
     context: int | None = None,
@@ -69,6 +71,7 @@ def release(
         imatrix=imatrix_file,
         rules=read_rules(listed(tensor_type), recipe),
         recipe=Path(recipe) if recipe else None,
+        for_gpu=for_gpu,
         eval_text=Path(eval_file or EVALUATION_TEXT),
         eval_chunks=eval_chunks,
         max_kld=storable_bound(max_kld),

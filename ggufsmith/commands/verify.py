@@ -11,14 +11,13 @@ from ggufsmith.core.files import StrPath
 from ggufsmith.core.model import Ints, Model
 from ggufsmith.core.predictors import has_predictors
 from ggufsmith.core.threads import use_threads
+from ggufsmith.data import CALIBRATION_TEXT, EVALUATION_TEXT
 from ggufsmith.defaults import CONTEXT
 from ggufsmith.display import printable, table
 from ggufsmith.quant.rounding.imatrix import Imatrix
 from ggufsmith.quant.rounding.tolerance import nominal_error
 from ggufsmith.runtime.passes.imatrix import collect_imatrix
 from ggufsmith.source import (
-    CALIBRATION_TEXT,
-    EVALUATION_TEXT,
     AnyModel,
     Source,
     chunks_for,

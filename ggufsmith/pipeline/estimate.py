@@ -18,10 +18,12 @@ from ggufsmith.quant.tensors import with_types
 from ggufsmith.runtime.backends.cpu.matrix import TOKEN_BLOCK, pack
 from ggufsmith.runtime.passes.costs import FISHER_TOKENS, Costs
 from ggufsmith.runtime.passes.layers import PASS_TOKENS
+from ggufsmith.tuning.own_text import ANSWER_TOKENS
 
 # What one weight costs to encode and check, in the time of one multiply-add.
 _PER_WEIGHT = 500
 _PER_TUNED_WEIGHT = 6000
+_PER_READ = 30  # for one step of generation
 _LATTICE_FACTOR = 3
 _SHARE_OF_KERNEL = 0.8  # of a lone product's speed, that a whole pass reaches
 _FISHER_PASSES = 5  # what the backward pass costs, in forward ones
@@ -41,7 +43,10 @@ class Estimate:
         return f"about {self.seconds / scale:.0f} {unit} on the CPU, {space}"
 
 
-def estimate_release(model: Model, presets: Collection[Preset], effort: str, tokens: int, eval_tokens: int) -> Estimate:
+def estimate_release(
+    model: Model, presets: Collection[Preset], effort: str, tokens: int, own_tokens: int, eval_tokens: int
+) -> Estimate:
+    """The model is to write `own_tokens`, beside the `tokens` of calibration text that there are."""
     costs = Costs.of(model)
     guided = sum(preset.uses_calibration for preset in presets)
     tuned = guided if EFFORTS[effort].tunes else 0
@@ -49,9 +54,14 @@ def estimate_release(model: Model, presets: Collection[Preset], effort: str, tok
     cores = min(thread_count(), usable_cores())
     calibrated = costs.active_weights + costs.predictor_weights
 
+    own_tokens *= bool(tuned)
+    tokens += own_tokens
+
     work = tokens * (calibrated * (bool(guided) + 1.1 * tuned) + 0.95 * tuned * costs.active_squares)
     work += eval_tokens * (costs.active_weights + costs.head_weights / 2) * (1 + 0.8 * len(presets))
     work += tuned * costs.cubes
+    if own_tokens:
+        work += own_tokens * (costs.active_weights + costs.head_weights) + ANSWER_TOKENS * _PER_READ * costs.all_weights
     if uses_gradients:
         work += _FISHER_PASSES * tokens * (calibrated + costs.head_weights * (2 if costs.predictor_weights else 1))
     encoded = sum(tensor.size for name, tensor in model.tensors.items() if not is_native(model, name))

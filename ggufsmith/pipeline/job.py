@@ -6,24 +6,36 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
 
 from ggufsmith import __version__
 from ggufsmith.core.errors import InputError
 from ggufsmith.core.files import fingerprint, stamp_of
-from ggufsmith.core.marks import BOUNDED, EFFORT_KEY
-from ggufsmith.core.model import Floats, Ints, Model, Value
+from ggufsmith.core.marks import BOUNDED, EFFORT_KEY, FOLDED
+from ggufsmith.core.model import Floats, Ints, Model, Type, Value
 from ggufsmith.core.shards import ShardLimit, read_model, sharded
 from ggufsmith.core.staging import check_space
 from ggufsmith.core.writer import Writer, file_size
+from ggufsmith.data import CALIBRATION_TEXT
 from ggufsmith.defaults import EFFORTS, Effort
 from ggufsmith.pipeline.planning import Design, Request, design
 from ggufsmith.pipeline.saved import Losses, Saved
+from ggufsmith.quant.formats.table import FORMATS
 from ggufsmith.quant.planning.roles import is_quantizable
 from ggufsmith.quant.rounding.fold import EMBEDDING
 from ggufsmith.quant.rounding.imatrix import Entry, Imatrix, provenance_keys
 from ggufsmith.quant.tensors import with_types
+from ggufsmith.source import chunks_for
+
+if TYPE_CHECKING:
+    from ggufsmith.tuning.own_text import OwnText
 
 log = logging.getLogger(__name__)
+
+_FOLD_CHUNKS = 8
+_FOLD_CONTEXT = 64
 
 
 def find_effort(name: str) -> str:
@@ -48,11 +60,12 @@ class Job:
     chunks: Ints | None = None  # of calibration text
     dataset: str = ""  # its name
     imatrix: Imatrix | None = None  # guides `fast` in place of the text
+    own_tokens: int = 0  # that the model is to write, and add to the text
+    folds: bool = False  # the embedding of a Q8_0 file, where that pays
 
     def design(self, request: Request) -> Design:
         keys = self._provenance() if request.is_guided else {}
-        reallocates = self._effort.uses_gradients and request.is_guided and not (request.fixed or request.pure)
-        return design(self.model, request, keys, (lambda: self._losses) if request.has_limit or reallocates else None)
+        return design(self.model, request, keys, (lambda: self._losses) if request.is_allocated(self._effort) else None)
 
     def write(self, files: Mapping[str, Design], limit: ShardLimit) -> Iterator[dict[str, list[Path]]]:
         """Writes files under these names in the workspace. Yields the shards of those that are finished together."""
@@ -69,7 +82,8 @@ class Job:
                 yield finished
             self.saved.forget_layers()
         for name, file in plain.items():
-            yield {name: Writer(self._shards(name, self._rounded(file), limit)).write(file.preset.name)}
+            model = self._rounded(file) if EFFORT_KEY in file.keys else self._folded(file)
+            yield {name: Writer(self._shards(name, model, limit)).write(file.preset.name)}
 
     @cached_property
     def importance(self) -> Imatrix | None:
@@ -78,6 +92,21 @@ class Job:
             return self.imatrix
         return self.saved.imatrix(self.model, self.chunks, self.dataset)
 
+    @cached_property
+    def own_text(self) -> "OwnText":
+        from ggufsmith.tuning.own_text import OwnText, cut_text, write_text
+
+        assert self.chunks is not None
+        if not self.own_tokens:
+            return OwnText(self.chunks[:0], self.chunks[:0])
+        text = self.saved.own_text(partial(write_text, self.model, self.own_tokens))
+        return cut_text(self.model, text, self.own_tokens, self.chunks.shape[1])
+
+    @cached_property
+    def _all_chunks(self) -> Ints:
+        assert self.chunks is not None
+        return np.concatenate([self.chunks, self.own_text.chunks]) if self.own_tokens else self.chunks
+
     @property
     def _effort(self) -> Effort:
         return EFFORTS[self.effort]
@@ -85,17 +114,29 @@ class Job:
     def _rounded(self, file: Design) -> Model:
         return with_types(self.model, file.plan, file.keys, self.importance if EFFORT_KEY in file.keys else None)
 
+    def _folded(self, file: Design) -> Model:
+        """A file that takes no calibration. The bundled text decides its fold, so that no option changes its bytes."""
+        if self.folds and file.plan.get(EMBEDDING) == Type.Q8_0:
+            from ggufsmith.tuning.embedding import Embedding, is_tied
+
+            if is_tied(self.model) and self.model.tensors[EMBEDDING].type not in FORMATS:
+                embedding = Embedding(
+                    self.model, chunks_for(self.model, CALIBRATION_TEXT, _FOLD_CONTEXT, _FOLD_CHUNKS), 0
+                )
+                if folded := embedding.plainly_folded(Type.Q8_0):
+                    return replace(file, keys=file.keys | {FOLDED: True}).applied_to(folded)
+        return self._rounded(file)
+
     def _without_gain(
         self, files: Mapping[str, Design], unfinished_files: Mapping[str, list[Path]]
     ) -> dict[str, Design]:
         """What `fast` would have made, for each tuned file that does worse than that on held-out tokens."""
         from ggufsmith.tuning.holdout import gained
 
-        assert self.chunks is not None
         plain = {name: file.fallback or file for name, file in files.items()}
         plain = {name: _as_fast(file) for name, file in plain.items()}
         tuned = [read_model(unfinished_files[name][0]) for name in files]
-        gains = gained(self.model, tuned, list(map(self._rounded, plain.values())), self.chunks)
+        gains = gained(self.model, tuned, list(map(self._rounded, plain.values())), self._all_chunks)
         for name, gain in zip(files, gains, strict=True):
             if gain:
                 del plain[name]
@@ -112,8 +153,12 @@ class Job:
         if self.chunks is None:
             return {}
         entries = sum(is_quantizable(name, tensor) for name, tensor in self.model.tensors.items())
-        keys = {EFFORT_KEY: self.effort, **provenance_keys("ggufsmith", [self.dataset], entries, len(self.chunks))}
+        keys = {EFFORT_KEY: self.effort, **provenance_keys("ggufsmith", self._datasets, entries, len(self._all_chunks))}
         return keys | {BOUNDED: True} if self._effort.tunes else keys
+
+    @property
+    def _datasets(self) -> list[str]:
+        return [self.dataset + " and the model's own text" * bool(self.own_tokens)]
 
     @cached_property
     def _losses(self) -> Losses:
@@ -122,12 +167,10 @@ class Job:
         from ggufsmith.tuning.resources import tuning_resources
         from ggufsmith.tuning.sensitivity import measure_losses
 
-        assert self.chunks is not None
-        fisher = Fisher(self.saved.folder, self.chunks.size)
-        with tuning_resources(self.model, min(self.chunks.size, FISHER_TOKENS), 3, self.saved.folder):
-            return self.saved.losses(
-                partial(measure_losses, self.model, self.chunks, fisher, self._effort.uses_gradients)
-            )
+        chunks = self._all_chunks
+        fisher = Fisher(self.saved.folder, chunks.size)
+        with tuning_resources(self.model, min(chunks.size, FISHER_TOKENS), 3, self.saved.folder):
+            return self.saved.losses(partial(measure_losses, self.model, chunks, fisher, self._effort.uses_gradients))
 
     def _tune(self, files: Mapping[str, Design], shards: Mapping[str, list[Path]], limit: ShardLimit) -> None:
         from ggufsmith.tuning.embedding import Embedding
@@ -135,21 +178,22 @@ class Job:
         from ggufsmith.tuning.lockstep import Progress, Target, tune_layers, tuned_names
         from ggufsmith.tuning.resources import tuning_resources
 
-        assert self.chunks is not None
+        chunks = self._all_chunks
+        long = self.own_text.long
         if self._effort.uses_gradients:
             _ = self._losses  # which gathers the Fisher statistics
-        fisher = Fisher(self.saved.folder, self.chunks.size)
+        fisher = Fisher(self.saved.folder, chunks.size)
         unfinished_files = [path for paths in shards.values() for path in paths]
         scale_candidates = self._effort.scale_candidates
-        empty = Imatrix({}, [self.dataset], *self.chunks.shape)
+        empty = Imatrix({}, self._datasets, *chunks.shape)
 
         def keep(done: int, streams: dict[str, Floats], entries: dict[str, Entry]) -> None:
             self.saved.keep_layers(unfinished_files, done, streams, replace(empty, entries=entries))
 
-        with tuning_resources(self.model, self.chunks.size, 1 + len(files), self.saved.folder):
+        with tuning_resources(self.model, chunks.size + long.size, 1 + len(files), self.saved.folder):
             if (earlier := self.saved.layers(unfinished_files)) is None:
                 self.saved.forget_layers()
-                embedding = Embedding(self.model, self.chunks, scale_candidates)
+                embedding = Embedding(self.model, chunks, scale_candidates)
                 for type in {file.plan[EMBEDDING] for file in files.values()}:
                     start = embedding.as_type(type)
                     for name, file in files.items():
@@ -162,7 +206,7 @@ class Job:
             writers = [Writer(self._shards(name, file.applied_to(self.model), limit)) for name, file in files.items()]
             targets = [Target(read_model(writer.paths[0]), writer.put) for writer in writers]
             resumed = Progress(*earlier) if earlier else None
-            entries = tune_layers(self.model, targets, self.chunks, scale_candidates, fisher, resumed, keep)
+            entries = tune_layers(self.model, targets, chunks, long, scale_candidates, fisher, resumed, keep)
         self.saved.keep_imatrix(replace(empty, entries=entries))
 
 

@@ -1,18 +1,27 @@
 """From what a user asks for to the type of every tensor."""
 
+from bisect import bisect
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ggufsmith.core.errors import InputError
 from ggufsmith.core.gguf_format import alignment_of, padded
 from ggufsmith.core.marks import REALLOCATED
 from ggufsmith.core.model import Model, Type, Value
 from ggufsmith.core.writer import file_size
+from ggufsmith.defaults import Effort
 from ggufsmith.quant.planning.allocation import Option, allocate
 from ggufsmith.quant.planning.presets import PRESETS, Plan, Preset, plan_types
 from ggufsmith.quant.planning.roles import FOR_TRAINED_WEIGHTS, candidate_types, is_native, is_quantizable
+from ggufsmith.quant.planning.speed import SLOWEST, Times, times_of
 from ggufsmith.quant.tensors import with_types
+
+_ORDINARY = [preset for preset in PRESETS.values() if (preset.stacks or preset.base) not in FOR_TRAINED_WEIGHTS]
 
 
 @dataclass(frozen=True)
@@ -25,6 +34,7 @@ class Request:
     fixed: Plan = field(default_factory=dict)
     pure: bool = False  # the preset's base type for every tensor
     overrides: dict[str, Value] = field(default_factory=dict)
+    for_gpu: bool = False  # types are allocated without regard to their speed on a CPU
 
     @property
     def is_guided(self) -> bool:
@@ -34,6 +44,10 @@ class Request:
     @property
     def has_limit(self) -> bool:
         return self.size is not None or self.bpw is not None
+
+    def is_allocated(self, effort: Effort) -> bool:
+        """Whether its types are chosen by measured losses."""
+        return self.has_limit or (effort.uses_gradients and self.is_guided and not (self.fixed or self.pure))
 
 
 @dataclass(frozen=True)
@@ -72,15 +86,14 @@ def design(
         raise InputError(f"the recipe gives no type to {free[0]}: add a preset for the tensors that it leaves out")
     if request.has_limit or not request.preset:
         size = tensor_bytes(model, plan)
-        ordinary = [p for p in PRESETS.values() if (p.stacks or p.base) not in FOR_TRAINED_WEIGHTS]
-        preset = min(ordinary, key=lambda p: abs(tensor_bytes(model, plan_types(model, p, True)) - size))
+        preset = min(_ORDINARY, key=lambda p: abs(tensor_bytes(model, plan_types(model, p, True)) - size))
     fallback = design(model, request, keys, None) if losses and not request.has_limit else None
     return Design(preset, plan, marked.keys | preset.keys | request.overrides, fallback)
 
 
 def check_limit(model: Model, request: Request) -> None:
     """Refuses one that no file can meet, before any loss is measured."""
-    design(model, request, {}, lambda: defaultdict(lambda: defaultdict(float)))
+    design(model, replace(request, for_gpu=True), {}, lambda: defaultdict(lambda: defaultdict(float)))
 
 
 def tensor_bytes(model: Model, plan: Plan) -> int:
@@ -109,5 +122,41 @@ def _allocated(
         bpw = 8 * (smallest - header) / model.parameters
         raise InputError(f"{model.source}: the smallest possible file is {smallest} bytes ({bpw:.3f} bits per weight)")
     measured = losses()
-    options = {name: [Option(size, measured[name][t], t) for t, size in row.items()] for name, row in sizes.items()}
-    return allocate(options, max(limit, smallest) - rest)
+    weights = _weights_met(model)
+    options = {
+        name: [Option(size, measured[name][t], t, times_of(t, weights[name])) for t, size in row.items()]
+        for name, row in sizes.items()
+    }
+    budget = max(limit, smallest) - rest
+    if request.for_gpu:
+        return allocate(options, budget)
+    peers = _neighbours(model, limit - header) if request.has_limit else [start.plan]
+    peer_times = np.max([_times(plan, weights) for plan in peers], axis=0)
+    fixed_times = _times({name: t for name, t in start.plan.items() if name not in sizes}, weights)
+    return allocate(options, budget, Times(*np.maximum(peer_times / SLOWEST - fixed_times, 1)))
+
+
+def _neighbours(model: Model, size: int) -> list[Plan]:
+    """The presets just under and over this size of tensors."""
+    plans = sorted((plan_types(model, preset, True) for preset in _ORDINARY), key=partial(tensor_bytes, model))
+    over = bisect(plans, size, key=partial(tensor_bytes, model))
+    return plans[max(0, over - 1) : over + 1]
+
+
+def _weights_met(model: Model) -> defaultdict[str, Times]:
+    """How many of each tensor's weights multiply a token. Of a prompt, only the last token needs logits."""
+    from ggufsmith.runtime.architectures import network_for
+    from ggufsmith.runtime.modules.linear import Linear
+
+    network = network_for(model)
+    met = defaultdict[str, Times](lambda: Times(0, 0))
+    for linear in (linear for layer in network.layers for linear in layer.all_of(Linear)):
+        weights = linear.active * linear.weight.size // linear.weight.matrices
+        met[linear.name] = Times(weights, weights)
+    if output := network.head.output:
+        met[output.name] = Times(output.weight.size, 0)
+    return met
+
+
+def _times(plan: Plan, weights: Mapping[str, Times]) -> NDArray[np.float64]:
+    return sum((np.array(times_of(t, weights[name])) for name, t in plan.items() if any(weights[name])), np.zeros(2))

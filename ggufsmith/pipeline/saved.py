@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from ggufsmith.core.files import read_json
+from ggufsmith.core.files import read_json, read_text
 from ggufsmith.core.model import Floats, Ints, Model, Tensor, Type
 from ggufsmith.core.progress import show_progress
 from ggufsmith.core.reader import read_gguf
@@ -31,6 +31,17 @@ class Saved:
 
     def keep_imatrix(self, imatrix: Imatrix) -> None:
         self._write(".imatrix", to_model(imatrix))
+
+    @property
+    def own_text_path(self) -> Path:
+        return self.folder / ".own-text"
+
+    def own_text(self, write: Callable[[], str]) -> str:
+        if not self.own_text_path.exists():
+            text = write()
+            with saving(self.own_text_path) as unfinished:
+                unfinished.write_bytes(text.encode())
+        return read_text(self.own_text_path)
 
     def losses(self, measure: Callable[[], Losses]) -> Losses:
         if not (path := self.folder / ".losses").exists():

@@ -11,7 +11,7 @@ from ggufsmith.core.model import Ints
 from ggufsmith.defaults import EFFORTS
 from ggufsmith.display import printable, size_text, table
 from ggufsmith.runtime.evaluation.agreement import Agreement
-from ggufsmith.runtime.evaluation.metrics import Evaluation
+from ggufsmith.runtime.evaluation.metrics import Evaluation, kinds_table
 from ggufsmith.source import plain_name
 
 REPORT_VERSION = 3
@@ -43,6 +43,18 @@ class TextUsed:
 
 
 @dataclass(frozen=True)
+class OwnTextUsed:
+    """Calibration text that the model wrote."""
+
+    sha256: str
+    tokens: int
+
+    @property
+    def shipped_name(self) -> str:
+        return f"calibration-{self.sha256[:8]}.txt"
+
+
+@dataclass(frozen=True)
 class Origin:
     """A source, as far as it decides tensors."""
 
@@ -66,6 +78,11 @@ class Calibration:
     most_chunks: int | None  # as asked for
     parse_special: bool
     bundled: bool
+    own_tokens: int = 0  # that the model was to write, and add to the text
+
+    @property
+    def tokens(self) -> int:
+        return self.own_tokens + (self.text.chunks * self.text.context if self.text else 0)
 
     def covers(self, asked: "Calibration") -> bool:
         """More of the same text covers less. The bundled text stays the same one, even if a later version edits it."""
@@ -73,7 +90,7 @@ class Calibration:
             return self.imatrix_sha256 == asked.imatrix_sha256
         is_same_text = self.text.sha256 == asked.text.sha256 or (self.bundled and asked.bundled)
         is_cut_alike = (self.text.context, self.parse_special) == (asked.text.context, asked.parse_special)
-        is_enough = self.most_chunks == asked.most_chunks or self.text.chunks >= asked.text.chunks
+        is_enough = self.most_chunks == asked.most_chunks or self.tokens >= asked.tokens
         return is_same_text and is_cut_alike and is_enough
 
     def exceeds(self, asked: "Calibration") -> bool:
@@ -88,6 +105,7 @@ class Making:
     effort: Effort  # as asked for
     calibration: Calibration | None
     rules: list[str]  # of --tensor-type and --recipe
+    for_gpu: bool = False  # its types were allocated without regard to their speed
 
     @property
     def rank(self) -> int:
@@ -150,6 +168,13 @@ class FileReport(Measured):
     validation: Validation | None  # None until it is checked
     baseline: float | None = None  # the loss of the same preset at `fast`
     repo: str | None = None  # where these bytes were uploaded
+    own_text: OwnTextUsed | None = None
+
+    @property
+    def texts(self) -> Checksums:
+        """That are released with it."""
+        used = (self.validation and self.validation.evaluation, self.own_text)
+        return {text.shipped_name: text.sha256 for text in used if text}
 
     @property
     def is_listed(self) -> bool:
@@ -215,7 +240,7 @@ class Report:
     state_bytes: int = 0  # of that cache, in layers that are recurrent or have a short window
     imatrix: Checksums = field(default_factory=dict)
     imatrix_making: Making | None = None
-    texts: Checksums = field(default_factory=dict)  # that files were evaluated on
+    texts: Checksums = field(default_factory=dict)  # that files were evaluated on, or that the model wrote
     licence_files: Checksums = field(default_factory=dict)
     choices: Choices = Choices()
     generated_card: str | None = ""  # without the publisher's edits; None if version 2 wrote it
@@ -237,7 +262,7 @@ class Report:
         cells = [
             [*(row.get(name, "-") for name in header), verdict] for row, verdict in zip(rows, verdicts, strict=True)
         ]
-        return table([*header, "Checks"], cells)
+        return table([*header, "Checks"], cells) + kinds_table("Preset", [(f.preset, f.quality) for f in self.files])
 
     def failures(self) -> list[str]:
         return [

@@ -35,11 +35,11 @@ def read_report(path: Path, shown: str | None = None) -> Report:
 def _check_names(report: Report) -> None:
     """They become paths, links and commands, and the files that they name may be removed."""
     repos = {file.repo for file in report.files} | {report.upload and report.upload.repo}
-    texts = [file.validation.evaluation.sha256 for file in report.files if file.validation]
+    texts = [sha256 for file in report.files for sha256 in file.texts.values()]
     kinds = {
         _NAME + r"\.gguf": [name for file in report.files for name in file.sha256],
         _NAME + r"\.imatrix": report.imatrix,
-        r"evaluation-\w+\.txt": report.texts,
+        r"(evaluation|calibration)-\w+\.txt": report.texts,
         _NAME: [report.name, *(file.preset for file in report.files), *report.licence_files, *texts],
         REPO_NAME.pattern: [repo for repo in repos if isinstance(repo, str)],
     }

@@ -108,12 +108,12 @@ def _may_replace(own: FileReport, theirs: FileReport, folder: Folder) -> bool:
 
 
 def _with_companions(report: Report, folder: Folder, hub: Repository) -> Report:
-    """Only those that are here or on the hub, and only the texts that a file was measured on."""
+    """Only those that are here or on the hub, and only the texts that a file was made or measured on."""
 
     def kept(checksums: dict[str, str]) -> dict[str, str]:
         return {name: sha for name, sha in checksums.items() if hub.ours.get(name) == sha or folder.has(name, sha)}
 
-    used = {file.validation.evaluation.shipped_name for file in report.files if file.validation}
+    used = {name for file in report.files for name in file.texts}
     texts = {name: sha256 for name, sha256 in kept(report.texts).items() if name in used}
     licences = {n: sha for n, sha in report.licence_files.items() if n in hub or (folder.path / n).is_file()}
     return replace(report, imatrix=kept(report.imatrix), texts=texts, licence_files=licences)

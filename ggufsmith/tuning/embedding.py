@@ -13,7 +13,7 @@ from ggufsmith.quant.formats.table import FORMATS
 from ggufsmith.quant.rounding.fold import EMBEDDING, OUTPUT_NORM, WIDEST_FOLD, Columns
 from ggufsmith.quant.rounding.tolerance import Correction
 from ggufsmith.quant.tensors import floats_of, in_memory
-from ggufsmith.runtime.architectures import gives_logits, network_for
+from ggufsmith.runtime.architectures import can_run, gives_logits, network_for
 from ggufsmith.runtime.evaluation.metrics import measure
 from ggufsmith.runtime.passes.hessians import Sample, hessian_sums
 from ggufsmith.runtime.passes.layers import final_states
@@ -28,6 +28,10 @@ _WIDENINGS = (0.1, WIDEST_FOLD)
 def spread_over(chunks: Ints, tokens: int) -> Ints:
     """Evenly spaced chunks that hold about this many tokens."""
     return chunks[:: max(1, chunks.size // tokens)]
+
+
+def is_tied(model: Model) -> bool:
+    return can_run(model) and gives_logits(model) and "output.weight" not in model.tensors
 
 
 class Embedding:
@@ -47,16 +51,25 @@ class Embedding:
     def as_type(self, type: Type) -> Model:
         """The source model with its embedding in this type."""
         model = self._model
-        table = self._table
         with blame(f"{model.source}: {EMBEDDING}", OverflowError):
-            if "output.weight" in model.tensors or not gives_logits(model) or type not in FORMATS:
-                plain = Tensor(table.shape, type, lambda rows: recode(table.read(rows), table.type, type))
-                return replace(model, tensors={**model.tensors, EMBEDDING: in_memory(plain)})
-            candidates = [self._folded(type, factors) for factors in self._folds]
+            if not is_tied(model) or type not in FORMATS:
+                return replace(model, tensors={**model.tensors, EMBEDDING: _plain(self._table, type)})
+            candidates = [self._tuned(type, factors) for factors in self._folds]
+        return candidates[self._best(candidates)]
+
+    def plainly_folded(self, type: Type) -> Model | None:
+        """The source model with its embedding folded and plainly rounded, or None if no fold pays."""
+        if len(self._folds) == 1:
+            return None
+        with blame(f"{self._model.source}: {EMBEDDING}", OverflowError):
+            candidates = [self._with(_plain(self._columns.folded(factors), type), factors) for factors in self._folds]
+        return candidates[best] if (best := self._best(candidates)) else None
+
+    def _best(self, candidates: list[Model]) -> int:
         if len(candidates) == 1:
-            return candidates[0]
-        scores = measure([model, *candidates], spread_over(self._chunks, _TRIAL_TOKENS))[1:]
-        return candidates[int(np.argmin([score.kld or 0.0 for score in scores]))]
+            return 0
+        scores = measure([self._model, *candidates], spread_over(self._chunks, _TRIAL_TOKENS))[1:]
+        return int(np.argmin([score.kld or 0.0 for score in scores]))
 
     @cached_property
     def _states(self) -> Floats:
@@ -78,9 +91,8 @@ class Embedding:
         worthwhile = [fold for fold in folds if excess.max() > max(_OUTLIER, 2 * (excess / fold).max())]
         return [np.ones_like(sizes), *worthwhile]
 
-    def _folded(self, type: Type, factors: Floats) -> Model:
+    def _tuned(self, type: Type, factors: Floats) -> Model:
         table = self._columns.folded(factors)
-        tensors = dict(self._model.tensors)
         statistics = hessian_sums([Sample(self._states / factors, np.ones(len(self._states), np.float32))])
         hessian = statistics.hessian([type])
         correction = Correction.among([type])
@@ -90,7 +102,14 @@ class Embedding:
             tensor = rounded(part.take(hessian.order, axis=1), hessian, type, self._scale_candidates)
             return within_tolerance(tensor, part, statistics.importance, correction).read_all()
 
-        tensors[EMBEDDING] = in_memory(Tensor(table.shape, type, read))
+        return self._with(in_memory(Tensor(table.shape, type, read)), factors)
+
+    def _with(self, table: Tensor, factors: Floats) -> Model:
+        tensors = {**self._model.tensors, EMBEDDING: table}
         for name in tensors.keys() & OUTPUT_NORM:
             tensors[name] = Tensor.from_floats(floats_of(tensors[name]) / factors)
         return replace(self._model, tensors=tensors)
+
+
+def _plain(table: Tensor, type: Type) -> Tensor:
+    return in_memory(Tensor(table.shape, type, lambda rows: recode(table.read(rows), table.type, type)))

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property, partial
+from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +24,7 @@ from ggufsmith.runtime.backends.choice import HOST_BACKEND, host_product
 from ggufsmith.runtime.modules.linear import Linear, Site
 from ggufsmith.runtime.passes.hessians import Sample, hessian_sums, tempering
 from ggufsmith.runtime.passes.imatrix import Collector
-from ggufsmith.runtime.passes.layers import batch_rows, batches_of
+from ggufsmith.runtime.passes.layers import batches_of
 from ggufsmith.runtime.passes.run import Run
 from ggufsmith.runtime.passes.weights import Weights
 from ggufsmith.tuning.fisher import Fisher
@@ -67,9 +68,10 @@ def _is_fitted(linear: Linear, file: Model) -> bool:
 class _Stream:
     """The calibration text on its way through one model, halted at a site."""
 
-    def __init__(self, model: Model, chunks: Ints) -> None:
-        self.network = network_for(model, chunks.shape[1])
-        self.batches = batches_of(self.network, HOST_BACKEND.get(), chunks, predicts=True)
+    def __init__(self, model: Model, texts: Sequence[Ints]) -> None:
+        self.network = network_for(model, max(text.shape[1] for text in texts))
+        ops = HOST_BACKEND.get()
+        self.batches = [batch for text in texts for batch in batches_of(self.network, ops, text, predicts=True)]
         self.goals: dict[int, Floats] = {}  # by batch: the residual stream as the last branch left it
         self._looked_up = set(self.batches[0].side)
         self.sites: list[Site] = []
@@ -117,21 +119,26 @@ def tune_layers(
     model: Model,
     targets: Sequence[Target],
     chunks: Ints,
+    long: Ints,
     scale_candidates: int,
     fisher: Fisher,
     earlier: Progress | None,
     keep: Callable[[int, dict[str, Floats], dict[str, Entry]], None],
 ) -> dict[str, Entry]:
-    """Returns the source's imatrix. After each layer, `keep` is given the streams and that layer's entries."""
+    """Returns the source's imatrix. After each layer, `keep` is given the streams and that layer's entries.
+
+    `long` holds any longer sequences. They are all fitted, and `fisher` knows nothing of them.
+    """
     first, saved, entries = earlier or (0, {}, {})
     collector = Collector(model.source, cpu, entries)
-    streams = [_Stream(each, chunks) for each in (model, *(target.unfinished for target in targets))]
+    texts = [chunks, long] if len(long) else [chunks]
+    streams = [_Stream(each, texts) for each in (model, *(target.unfinished for target in targets))]
     for key, tensor in saved.items():
         stream, _, name = key.partition("/")
         streams[int(stream)].restore(name, tensor)
     source = streams[0]
     steps = source.network.calibrated
-    rows = batch_rows(source.network, chunks)
+    rows = list(starmap(slice, pairwise(accumulate((len(batch.x) for batch in source.batches), initial=0))))
     output_hessians = cache(fisher.output_hessians)
     token_weights = cache(fisher.token_weights)
     is_fitted = fitted_tokens(chunks)
@@ -142,7 +149,7 @@ def tune_layers(
         if not fitted:
             return {}
         weights = {linear.name: floats_of(linear.weight.matrix(site.index)) for linear in fitted}
-        weighing = token_weights(site.names[0]) * is_fitted
+        weighing = np.pad(token_weights(site.names[0]) * is_fitted, (0, long.size), constant_values=1)
         samples = [
             _sample(
                 wanted[index], own, stream.batches[index].x, source.goals.get(index), originals, weighing[rows[index]]

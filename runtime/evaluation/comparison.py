@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.core.model import Ints, Model
-from ggufsmith.runtime.architectures import gives_logits
+from ggufsmith.runtime.architectures import generates, gives_logits
 from ggufsmith.runtime.evaluation.agreement import Agreement, PairEncoder, agreements
 from ggufsmith.runtime.evaluation.metrics import Evaluation, standard_error, summarise, token_scores
 
@@ -20,14 +20,19 @@ class Compared(NamedTuple):
 
 
 def compare(
-    base: Model, models: Sequence[Model], chunks: Ints, pair_encoder: PairEncoder | None = None
+    base: Model, models: Sequence[Model], chunks: Ints, pair_encoder: PairEncoder | None = None, kinds: bool = False
 ) -> tuple[Evaluation | None, list[Compared]]:
-    """The base's own scores, if it has any, and each model's against it."""
+    """The base's own scores, if it has any, and each model's against it, also on the bundled `kinds` of text."""
     if not gives_logits(base):
         return None, [Compared(*result) for result in agreements(base, models, chunks, pair_encoder)] if models else []
     own_scores, *others = token_scores([base, *models], chunks)
     own = summarise(own_scores, None)
-    return own, [Compared(summarise(scores, own), scores[1]) for scores in others]
+    results = [summarise(scores, own) for scores in others]
+    if kinds and models and generates(base):
+        from ggufsmith.runtime.evaluation.kinds import with_kinds
+
+        results = with_kinds(base, models, results)
+    return own, [Compared(result, scores[1]) for result, scores in zip(results, others, strict=True)]
 
 
 def is_worse(losses: Losses, other: Losses, factor: float, errors: float) -> bool:

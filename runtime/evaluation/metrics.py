@@ -1,15 +1,16 @@
 """Perplexity, KL divergence and top-1 agreement, by llama-perplexity's conventions."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ggufsmith.core.model import Ints, Model
+from ggufsmith.core.model import Floats, Ints, Model
 from ggufsmith.core.progress import Advance, progress
 from ggufsmith.core.threads import parallel_map, slices
+from ggufsmith.display import table
 from ggufsmith.runtime.architectures import network_for
 from ggufsmith.runtime.backends.cpu.matrix import TOKEN_BLOCK
 from ggufsmith.runtime.backends.cpu.scores import divergence, log_softmax
@@ -29,6 +30,9 @@ class Evaluation:
     kld_p99: float | None = None
     top1: float | None = None  # the share of tokens whose likeliest successor is the base model's
     base_perplexity: float | None = None
+    kinds: dict[str, float] = field(default_factory=dict)  # the divergence on each kind of bundled text
+    greedy: float | None = None  # the share of bundled prompts on which 32 greedy tokens all equal the base model's
+    greedy_tokens: float | None = None  # how many do before the first that differs, as a mean
 
     @property
     def loss(self) -> float:
@@ -41,6 +45,12 @@ class Evaluation:
             cells |= {"KL divergence": f"{self.kld:.5f}", "Top-1 agreement": f"{self.top1:.1%}"}
         return cells
 
+    def kind_cells(self) -> dict[str, str]:
+        cells = {kind.capitalize(): f"{kld:.5f}" for kind, kld in self.kinds.items()}
+        if self.greedy is not None:
+            cells["Greedy agreement"] = f"{self.greedy:.0%} ({self.greedy_tokens:.1f} tokens)"
+        return cells
+
     def __str__(self) -> str:
         lines = [f"perplexity       {self.perplexity:.4f} ± {self.perplexity_stderr:.4f} ({self.tokens} tokens)"]
         if self.kld is not None:
@@ -49,7 +59,17 @@ class Evaluation:
                 f"KL divergence    {self.kld:.6f} ± {self.kld_stderr:.6f} (99th percentile {self.kld_p99:.4f})",
                 f"top-1 agreement  {self.top1:.2%}",
             ]
+        lines += [f"{name.lower():17}{cell}" for name, cell in self.kind_cells().items()]
         return "\n".join(lines)
+
+
+def kinds_table(title: str, results: Iterable[tuple[str, object]]) -> str:
+    """Of those that have such figures, after an empty line."""
+    rows = [
+        {title: name, **found.kind_cells()} for name, found in results if isinstance(found, Evaluation) and found.kinds
+    ]
+    header = list({name: None for row in rows for name in row})
+    return "\n\n" + table(header, [[row.get(name, "-") for name in header] for row in rows]) if rows else ""
 
 
 def measure(models: Sequence[Model], chunks: Ints) -> list[Evaluation]:
@@ -71,6 +91,11 @@ def _score_pass(networks: list[Network], chunks: Ints, advance: Advance) -> NDAr
     half = chunks.shape[1] // 2
     targets = chunks[:, half + 1 :].ravel()
     states = [final_states(n, chunks, advance)[:, half:-1].copy().reshape(len(targets), -1) for n in networks]
+    return state_scores(networks, states, targets, lambda share: advance(share * len(networks) * chunks.size))
+
+
+def state_scores(networks: list[Network], states: list[Floats], targets: Ints, advance: Advance) -> NDArray[np.float64]:
+    """As `token_scores`, from each network's final states. It advances by one in all."""
     heads = [output_head(network.head) for network in networks]
     scores = np.empty((len(networks), 3, len(targets)))
 
@@ -85,7 +110,7 @@ def _score_pass(networks: list[Network], chunks: Ints, advance: Advance) -> NDAr
             else:
                 kld[:] = divergence(base, log_probs, _KLD_FLOOR)
                 agrees[:] = log_probs.argmax(axis=1) == favourites
-        advance(len(networks) * chunks.size * (rows.stop - rows.start) / len(targets))
+        advance((rows.stop - rows.start) / len(targets))
 
     parallel_map(score, slices(len(targets), TOKEN_BLOCK))
     return scores

@@ -1,6 +1,7 @@
 """Multi-head latent attention, with the matrices of keys and values absorbed into the heads, as llama.cpp runs it."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 from ggufsmith.runtime.backends.operations import Array, Heads
 from ggufsmith.runtime.modules.batch import Batch, Route, Sink
@@ -41,16 +42,18 @@ class LatentAttention(Body):
         q, turned_q = ops.split(q, [self.key_up.weight.columns, self.rope.head_size], heads)
         latent, turned_k = ops.split(latent, [self.how.value_size, self.rope.head_size])
         latent = self.latent_norm(batch, latent)
-        q = yield from _by_head(batch, q, sink.route, self.key_up)
-        q = ops.join(q, ops.rotate(turned_q, angles), heads=heads)
+        absorbed = yield from _by_head(batch, q, sink.route, self.key_up)
+        turned = ops.split(ops.rotate(turned_q, angles), [self.rope.head_size] * heads)
+        q = ops.join(*chain.from_iterable(zip(absorbed, turned, strict=True)))
+        del absorbed, turned, turned_q
         k = ops.join(latent, ops.rotate(turned_k, angles))
         q = ops.attend(q, k, latent, None, self.how, batch.sequences, self.name)
-        q = yield from _by_head(batch, q, sink.route, self.value_up)
+        q = ops.join(*(yield from _by_head(batch, q, sink.route, self.value_up)))
         yield from write(batch, q, sink, self.output)
 
 
-def _by_head(batch: Batch, x: Array, route: Route, linear: Linear) -> Steps[Array]:
+def _by_head(batch: Batch, x: Array, route: Route, linear: Linear) -> Steps[list[Array]]:
     results = []
     for head, part in enumerate(batch.ops.split(x, [linear.weight.columns] * linear.weight.matrices)):
         results += yield from project(batch, part, route.through(head), linear)
-    return batch.ops.join(*results)
+    return results

@@ -24,7 +24,8 @@ class Costs:
     widest_outputs: int  # of any module's matrices together, which a halted layer may hold
     layer_weights: int  # that are held at once
     head_weights: int
-    active_weights: int  # that one token meets in all the layers
+    all_weights: int  # in the layers
+    active_weights: int  # of those, that one token meets
     predictor_weights: int  # and in the predictors, which only calibration runs
     active_squares: int  # the sum of all those matrices' squared input widths
     cubes: int  # the sum of every matrix's cubed input width
@@ -49,6 +50,7 @@ class Costs:
             widest_outputs=max(linear.weight.rows for linear in linears if linear.stacked_by != "expert"),
             layer_weights=min(HELD_WEIGHTS, max(sum(linear.weight.size for linear in layer) for layer in layers)),
             head_weights=network.head.output.weight.size if network.head.output else 0,
+            all_weights=sum(linear.weight.size for layer in layers[: len(network.layers)] for linear in layer),
             active_weights=sum(active[: len(network.layers)]),
             predictor_weights=sum(active[len(network.layers) :]),
             active_squares=sum(linear.active * linear.weight.columns**2 for linear in linears),

@@ -1,8 +1,10 @@
 """The tuned and best efforts, size limits and recipes."""
 
+import math
 import re
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 
@@ -10,9 +12,10 @@ import ggufsmith
 from checkpoints import edit_weights
 from ggufsmith.core.model import Tensor, Type
 from ggufsmith.core.reader import read_gguf
+from ggufsmith.data import CALIBRATION_TEXT
 from ggufsmith.quant.planning.roles import is_quantizable
+from ggufsmith.quant.planning.speed import Times, times_of
 from ggufsmith.quant.tensors import floats_of
-from ggufsmith.source import CALIBRATION_TEXT
 
 CALIBRATION = {"text_file": CALIBRATION_TEXT, "chunks": 64, "context": 64}
 QUICK = CALIBRATION | {"chunks": 8}
@@ -89,21 +92,52 @@ def test_a_text_so_short_that_experts_see_nothing(converted, tmp_path, effort):
     assert divergence(other, base) < 1.1 * divergence(fast, base)
 
 
-def test_huge_features_before_a_tied_head_are_folded_away(copy_of, tmp_path):
+@pytest.mark.parametrize("preset", ["Q6_K", "Q8_0"])
+def test_huge_features_before_a_tied_head_are_folded_away(copy_of, tmp_path, preset):
     def plant(weights):
         weights["transformer.wte.weight"][:, 7] = 0.1 + 1e-4 * torch.randn(1500)
         weights["transformer.ln_f.bias"][7] = 300
 
     edit_weights(folder := copy_of("gpt2"), plant)
-    fast, tuned = (ggufsmith.quantize(folder, "Q6_K", tmp_path / e, effort=e, **QUICK) for e in ("fast", "tuned"))
+    fast, tuned = (ggufsmith.quantize(folder, preset, tmp_path / e, effort=e, **QUICK) for e in ("fast", "tuned"))
     assert divergence(tuned, folder) < 0.1 * divergence(fast, folder)
     assert floats_of(read_gguf(tuned.path).tensors["output_norm.bias"])[7] < 10
     assert ggufsmith.verify(tuned.path, folder).passed
+    (released,) = ggufsmith.release(folder, preset, tmp_path / "release", eval_chunks=2, **QUICK).files
+    assert (tmp_path / "release" / released.file).read_bytes() == tuned.path.read_bytes()
+
+
+def test_a_q8_0_file_that_needs_no_fold_is_the_same_at_every_effort(converted, tmp_path):
+    fast, tuned = (ggufsmith.quantize(converted("gpt2"), "Q8_0", tmp_path / e, effort=e) for e in ("fast", "tuned"))
+    assert fast.path.read_bytes() == tuned.path.read_bytes()
+
+
+@pytest.mark.parametrize("preset", ["Q2_K", "Q4_K_M"])
+def test_best_keeps_its_preset_s_speed_unless_it_is_for_gpus(converted, preset):
+    def times(**options):
+        tensors = ggufsmith.quantize(converted("llama"), preset, dry_run=True, **QUICK, **options).tensors
+        met = [t for t in tensors if len(t.shape) > 1 and t.name != "token_embd.weight"]
+        weights = [Times(size := math.prod(t.shape), size * (t.name != "output.weight")) for t in met]
+        return np.sum([times_of(Type[t.type], own) for t, own in zip(met, weights, strict=True)], axis=0)
+
+    assert (times() / times(effort="best") >= (0.9, 0.8)).all()
+    assert (times() / times(effort="best", for_gpu=True) < (0.9, 0.8)).any()
+
+
+def test_a_release_makes_a_best_file_again_when_it_is_asked_for_gpus(converted, tmp_path):
+    def release(**options):
+        return ggufsmith.release(converted("llama"), "Q4_K_M", tmp_path, eval_chunks=2, **QUICK, **options).files[0]
+
+    quick = release(effort="best")
+    free = release(effort="best", for_gpu=True)
+    assert quick.tensor_types != free.tensor_types
+    assert "best, for GPUs" in (tmp_path / "README.md").read_text("utf-8")
+    assert release(effort="tuned").sha256 == free.sha256
 
 
 @pytest.mark.parametrize("limit", [{"size": "900kB"}, {"size": 1_300_000}, {"bpw": 3.8}], ids=str)
 def test_a_limit_is_kept_and_used_up(llama_cpp, converted, text, tmp_path, limit):
-    file = ggufsmith.quantize(converted("llama"), output=tmp_path / "file.gguf", **limit, **QUICK)
+    file = ggufsmith.quantize(converted("llama"), output=tmp_path / "file.gguf", for_gpu=True, **limit, **QUICK)
     model = read_gguf(file.path)
     if "bpw" in limit:
         spare = (limit["bpw"] - file.bits_per_weight) * model.parameters / 8

@@ -9,14 +9,16 @@ import yaml
 from click.testing import CliRunner
 
 import ggufsmith
-from ggufsmith.checks.smoke import QUESTIONS, SmokeTest
+from ggufsmith.checks.smoke import CITIES, QUESTIONS, SmokeTest
 from ggufsmith.cli import main
 from ggufsmith.core.model import Tensor
 from ggufsmith.core.reader import read_gguf
+from ggufsmith.core.vocabulary import TEMPLATE_KEY
+from ggufsmith.data import CALIBRATION_TEXT, EVALUATION_TEXT
 from ggufsmith.pipeline.job import Job
 from ggufsmith.publishing.stored import read_report
 from ggufsmith.quant.tensors import floats_of
-from ggufsmith.source import CALIBRATION_TEXT, EVALUATION_TEXT
+from ggufsmith.runtime.generation.generator import Completion, Generator
 
 DOCUMENTS = ("README.md", "report.json", "SHA256SUMS", "divergence.svg")
 TEXT = f"evaluation-{hashlib.sha256(EVALUATION_TEXT.read_bytes()).hexdigest()[:8]}.txt"
@@ -157,3 +159,30 @@ def test_the_smoke_test_fails_a_file_that_runs_on_where_its_source_stops(chat_mo
     assert (check.status, answers[0].stopped) == ("passed", True)
     assert SmokeTest(stopping).run(endless)[0].status == "failed"
     assert SmokeTest(endless).run(endless)[0].status == "skipped"
+
+
+@pytest.mark.parametrize(
+    ("file_calls", "source_calls", "status", "detail"),
+    [
+        (CITIES[2:], (), "passed", "it calls a tool"),
+        ((), CITIES[:2], "passed", "it calls no tool"),
+        ((), CITIES, "failed", "for none of 3 questions"),
+    ],
+)
+def test_the_smoke_test_fails_a_file_that_has_lost_its_tools(
+    chat_model, monkeypatch, file_calls, source_calls, status, detail
+):
+    model = read_gguf(chat_model)
+    model.metadata[TEMPLATE_KEY] = "{{ tools | tojson if tools }}" + model.metadata[TEMPLATE_KEY]
+    file = replace(model, source="file")
+
+    def scripted(generator, prompt):
+        asked = generator.tokenizer.decode(prompt.ids)
+        cities = [city for city in (file_calls if generator.model is file else source_calls) if city in asked]
+        text = json.dumps({"name": "get_weather", "arguments": {"city": cities[0]}}) if cities else "It may rain."
+        return Completion(text, generator.tokenizer.encode(text, False), "token", None, None)
+
+    monkeypatch.setattr(Generator, "complete", scripted)
+    check, answers = SmokeTest(model).run(file)
+    assert (check.status, detail in check.detail) == (status, True)
+    assert CITIES[2] in answers[-1].question

@@ -10,10 +10,10 @@ from click.testing import CliRunner
 import ggufsmith
 from checkpoints import edit_weights
 from ggufsmith.cli import main
+from ggufsmith.data import CALIBRATION_TEXT
 from ggufsmith.pipeline.job import Job
 from ggufsmith.publishing.folder import Folder
 from ggufsmith.quant.planning.presets import NAMED
-from ggufsmith.source import CALIBRATION_TEXT
 from publisher import FLAGS, QUICK, assert_consistent, contents, tiny
 from vocabularies import TEMPLATE, edit_json
 

@@ -13,6 +13,7 @@ from ggufsmith.cli import main
 from ggufsmith.core.reader import read_gguf
 from ggufsmith.core.threads import use_threads
 from ggufsmith.runtime.chat.templates import ChatTemplate
+from ggufsmith.runtime.generation.batched import continuations
 from ggufsmith.runtime.generation.generator import Generator, Prompt
 from ggufsmith.runtime.generation.sampling import Sampler, Sampling
 from ggufsmith.runtime.generation.session import Session
@@ -179,3 +180,27 @@ def test_a_hostile_template_is_an_error_and_the_next_one_works(template):
     with pytest.raises(ggufsmith.InputError, match="the chat template fails"):
         ChatTemplate(template, {}).render([])
     assert ChatTemplate("{{ messages | length }}", {}).render([{}]) == "1"
+
+
+@pytest.mark.parametrize("name", DECODERS)
+def test_prompts_side_by_side_are_continued_greedily_as_the_source_would(checkpoint, converted, name):
+    prompts = [IDS[:1], IDS[3:20], IDS[20:26]]
+    with use_threads(2):
+        answers = continuations(read_gguf(converted(name)), prompts, 6, Sampling(0), lambda token: False)
+    for prompt, answer in zip(prompts, answers, strict=True):
+        logits = reference_logits(checkpoint(name), prompt + answer)[len(prompt) - 1 : -1]
+        assert len(answer) == 6
+        assert (logits.max(axis=1) - logits[range(6), answer]).max() < 0.01 * logits.std()
+
+
+@pytest.mark.parametrize("name", ["granitemoe", "qwen3.5-moe", "gemma4-e"])
+def test_sampled_continuations_do_not_depend_on_memory_or_threads(converted, monkeypatch, name):
+    model = read_gguf(converted(name))
+    arguments = model, [IDS[: 3 * n + 1] for n in range(8)] + [IDS * 11], 12, Sampling(1), lambda token: token % 9 == 0
+    with use_threads(3):
+        together = continuations(*arguments)
+    monkeypatch.setattr("ggufsmith.runtime.generation.batched.available_memory", lambda: 0)
+    assert continuations(*arguments) == together
+    assert all(token % 9 for answer in together for token in answer[:-1])
+    assert all(len(answer) == 12 or answer[-1] % 9 == 0 for answer in together)
+    assert min(map(len, together)) < 12

@@ -6,10 +6,10 @@ import pytest
 import ggufsmith
 from checkpoints import logits_of
 from ggufsmith.core.reader import read_gguf
+from ggufsmith.data import EVALUATION_TEXT
 from ggufsmith.runtime.backends.cpu.scores import log_softmax
 from ggufsmith.runtime.evaluation.hellaswag import read_tasks
 from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
-from ggufsmith.source import EVALUATION_TEXT
 
 
 @pytest.fixture(scope="module")

@@ -4,10 +4,10 @@ from dataclasses import replace
 from functools import cache
 
 from ggufsmith.core.files import sha256_of
+from ggufsmith.data import CALIBRATION_TEXT
 from ggufsmith.pipeline.releasing.subject import Original, Subject, shared_labels
 from ggufsmith.publishing import version_2
 from ggufsmith.publishing.report import Choices, FileReport, Making, Report
-from ggufsmith.source import CALIBRATION_TEXT
 
 
 def adopted(report: Report, original: Original) -> Report:

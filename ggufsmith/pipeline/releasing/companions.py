@@ -1,18 +1,19 @@
-"""What is released beside the models: the imatrix, the evaluation texts and the licence."""
+"""What is released beside the models: the imatrix, the texts and the licence."""
 
 import shutil
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
-from ggufsmith.core.files import sha256_of
+from ggufsmith.core.files import read_text, sha256_of
+from ggufsmith.data import EVALUATION_TEXT
 from ggufsmith.defaults import EFFORTS
 from ggufsmith.pipeline.job import Job
 from ggufsmith.pipeline.releasing.plan import Plan
 from ggufsmith.publishing.folder import Folder
-from ggufsmith.publishing.report import Making
+from ggufsmith.publishing.report import Making, OwnTextUsed
 from ggufsmith.quant.rounding.imatrix import Imatrix, file_name
 from ggufsmith.quant.rounding.imatrix_files import read_imatrix, write_imatrix
-from ggufsmith.source import EVALUATION_TEXT
 
 _MOVING = "imatrix"
 
@@ -80,11 +81,29 @@ def shipped_imatrix(folder: Folder) -> Imatrix | None:
     return read_imatrix(path) if (path := _imatrix_path(folder)) else None
 
 
+def offer_own_text(plan: Plan, folder: Folder, job: Job) -> None:
+    """The model need not write what the release already has."""
+    for file in folder.record.files:
+        is_alike = file.making.calibration == plan.calibration and file.making.source.is_like(plan.subject.origin)
+        if is_alike and (text := file.own_text) and folder.has(text.shipped_name, text.sha256):
+            job.saved.own_text(partial(read_text, folder.path / text.shipped_name, newline=""))
+
+
+def ship_own_text(folder: Folder, job: Job) -> OwnTextUsed:
+    tokens = job.own_text.tokens
+    used = OwnTextUsed(sha256_of(job.saved.own_text_path), tokens)
+    if not folder.has(used.shipped_name, used.sha256):
+        folder.refuse_foreign([used.shipped_name], [])
+        _copy(job.saved.own_text_path, folder, used.shipped_name)
+    folder.save(replace(folder.record, texts=folder.record.texts | {used.shipped_name: used.sha256}))
+    return used
+
+
 def ship_texts(plan: Plan, folder: Folder) -> None:
-    """Each text that a file was measured on, if it is to hand, and no other."""
+    """Each text that a file was made or measured on, if it is to hand, and no other."""
     record = folder.record
     to_hand = {sha256_of(path): path for path in (EVALUATION_TEXT, plan.options.eval_text)}
-    used = {f.validation.evaluation.shipped_name: f.validation.evaluation.sha256 for f in record.listed if f.validation}
+    used = {name: sha256 for file in record.listed for name, sha256 in file.texts.items()}
     texts = {name: sha256 for name, sha256 in used.items() if sha256 in to_hand or name in record.texts}
     for name, sha256 in record.texts.items():
         if name not in texts and folder.has(name, sha256):

@@ -14,11 +14,11 @@ from ggufsmith.core.staging import workspace
 from ggufsmith.core.writer import Writer
 from ggufsmith.pipeline.job import Job
 from ggufsmith.pipeline.output import ModelFile
-from ggufsmith.pipeline.releasing.companions import Importance
+from ggufsmith.pipeline.releasing.companions import Importance, offer_own_text, ship_own_text
 from ggufsmith.pipeline.releasing.plan import Plan, Step
 from ggufsmith.pipeline.saved import Saved
 from ggufsmith.publishing.folder import Folder
-from ggufsmith.publishing.report import Effort, FileReport
+from ggufsmith.publishing.report import Effort, FileReport, OwnTextUsed
 
 log = logging.getLogger(__name__)
 
@@ -32,25 +32,29 @@ def make(plan: Plan, folder: Folder) -> None:
     if estimate := plan.estimate():
         log.info("this will take %s", estimate)
     missing = {subject.file_name(step.label): step for step in plan.steps if step.action == "make"}
-    settings = [options.effort, options.device, options.split_max_size, [(r.pattern, r.type) for r in options.rules]]
+    settings: list[object] = [options.effort, options.device, options.split_max_size, options.for_gpu]
+    settings += [(rule.pattern, rule.type) for rule in options.rules]
     inputs = [subject.origin.weights_sha256, asdict(subject.labelling), asdict(plan.calibration)]
     key = fingerprint(__version__, inputs, settings)
 
     with workspace(folder.workspace, key) as scratch:
         text = plan.calibration.text
-        job = Job(subject.model, options.effort, Saved(scratch), plan.chunks, text.name if text else "", plan.imatrix)
+        dataset = text.name if text else ""
+        own_tokens = plan.calibration.own_tokens
+        job = Job(subject.model, options.effort, Saved(scratch), plan.chunks, dataset, plan.imatrix, own_tokens, True)
         importance = Importance(plan, folder, job)
         if missing:
             importance.offer()
+            offer_own_text(plan, folder, job)
             designs = {name: job.design(step.request) for name, step in missing.items() if step.request}
             for finished in job.write(designs, next(iter(missing.values())).limit):
-                _record(
-                    folder, {missing[name].label: unfinished_files for name, unfinished_files in finished.items()}, plan
-                )
+                is_calibrated = any(missing[name].making.calibration for name in finished)
+                own_text = ship_own_text(folder, job) if own_tokens and is_calibrated else None
+                _record(folder, {missing[name].label: shards for name, shards in finished.items()}, plan, own_text)
         importance.ship()
         for step in plan.steps:
-            if step.action == "relabel":
-                _record(folder, {step.label: _relabelled(plan, step, folder, scratch)}, plan)
+            if step.action == "relabel" and step.file:
+                _record(folder, {step.label: _relabelled(plan, step, folder, scratch)}, plan, step.file.own_text)
 
 
 def _relabelled(plan: Plan, step: Step, folder: Folder, scratch: Path) -> list[Path]:
@@ -63,18 +67,14 @@ def _relabelled(plan: Plan, step: Step, folder: Folder, scratch: Path) -> list[P
     return Writer(shards).write(step.label)
 
 
-def _record(folder: Folder, unfinished_files: Mapping[str, list[Path]], plan: Plan) -> None:
-    steps = (step for step in plan.steps if step.label in unfinished_files)
-    folder.add(
-        {
-            step.label: (_unchecked(step, unfinished_files[step.label], folder), unfinished_files[step.label])
-            for step in steps
-        }
-    )
+def _record(folder: Folder, shards: Mapping[str, list[Path]], plan: Plan, own_text: OwnTextUsed | None) -> None:
+    steps = [step for step in plan.steps if step.label in shards]
+    files = {step.label: _unchecked(step, shards[step.label], folder, own_text) for step in steps}
+    folder.add({label: (file, shards[label]) for label, file in files.items()})
 
 
-def _unchecked(step: Step, unfinished_files: list[Path], folder: Folder) -> FileReport:
-    file = ModelFile.describe(model := read_model(unfinished_files[0]), unfinished_files)
+def _unchecked(step: Step, shards: list[Path], folder: Folder, own_text: OwnTextUsed | None) -> FileReport:
+    file = ModelFile.describe(model := read_model(shards[0]), shards)
     return FileReport(
         preset=step.label,
         file=None,
@@ -85,12 +85,13 @@ def _unchecked(step: Step, unfinished_files: list[Path], folder: Folder) -> File
         passed=False,
         checks=[],
         quality=None,
-        sha256=folder.checksums(unfinished_files),
+        sha256=folder.checksums(shards),
         answers=[],
         effort=step.file.effort if step.file else cast(Effort, model.get(EFFORT_KEY, str, "fast")),
         making=step.making,
         labelling=step.labelling,
         validation=None,
+        own_text=own_text,
     )
 
 

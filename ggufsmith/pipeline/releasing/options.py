@@ -33,6 +33,7 @@ class Options:
     imatrix: Path | None
     rules: list[Rule]
     recipe: Path | None
+    for_gpu: bool
     eval_text: Path
     eval_chunks: int | None
     max_kld: float | None

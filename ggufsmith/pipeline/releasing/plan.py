@@ -12,6 +12,8 @@ from ggufsmith.core.marks import EFFORT_KEY
 from ggufsmith.core.model import Ints, Value
 from ggufsmith.core.shards import ShardLimit, sharded
 from ggufsmith.core.writer import file_size
+from ggufsmith.data import CALIBRATION_TEXT
+from ggufsmith.defaults import EFFORTS
 from ggufsmith.display import size_text, table
 from ggufsmith.pipeline.estimate import Estimate, estimate_release
 from ggufsmith.pipeline.planning import Request, check_limit, design
@@ -35,7 +37,8 @@ from ggufsmith.quant.planning.presets import PRESETS
 from ggufsmith.quant.planning.recipe import apply_rules
 from ggufsmith.quant.rounding.imatrix import Imatrix
 from ggufsmith.quant.rounding.imatrix_files import read_imatrix
-from ggufsmith.source import CALIBRATION_TEXT, calibration_chunks, evaluation_chunks, plain_name
+from ggufsmith.source import calibration_chunks, evaluation_chunks, plain_name
+from ggufsmith.tuning.own_text import own_tokens
 
 log = logging.getLogger(__name__)
 
@@ -98,7 +101,9 @@ class Plan:
         if not (presets := [request.preset or PRESETS["Q4_K_M"] for request in requests]):
             return None
         tokens = 0 if self.chunks is None else self.chunks.size
-        return estimate_release(self.subject.model, presets, self.options.effort, tokens, self.eval_chunks.size)
+        own = self.calibration.own_tokens
+        effort = self.options.effort
+        return estimate_release(self.subject.model, presets, effort, tokens, own, self.eval_chunks.size)
 
     def dry_run(self) -> DryRun:
         outlines = [(step, *_outline(self.subject, step)) for step in self.steps]
@@ -127,8 +132,9 @@ def plan(original: Original, options: Options, folder: Folder, hub: Repository |
 
     steps = []
     for target in targets:
-        request = Request(target.preset, target.size, fixed=fixed, overrides=subject.overrides)
-        making = Making(subject.origin, options.effort, calibration, rules)
+        request = Request(target.preset, target.size, fixed=fixed, overrides=subject.overrides, for_gpu=options.for_gpu)
+        for_gpu = options.for_gpu and request.is_allocated(EFFORTS[options.effort])
+        making = Making(subject.origin, options.effort, calibration, rules, for_gpu)
         making = making if request.is_guided else replace(making, effort="fast", calibration=None)
         step = Step(target.label, "make", None, request, making, labelling, validation)
         steps.append(_cheapest(step, [file for file in files if file.preset == target.label], folder, hub))
@@ -149,7 +155,9 @@ def _calibration(subject: Subject, options: Options, measures_losses: bool) -> t
     if options.imatrix or chunks is None:
         return Calibration(None, sha256_of(options.imatrix) if options.imatrix else None, None, False, False), chunks
     used = TextUsed.describe(text, chunks)
-    return Calibration(used, None, options.chunks, options.parse_special, bundled=not options.text), chunks
+    is_bundled = not options.text
+    own = own_tokens(subject.model, chunks, options.chunks) if is_bundled and EFFORTS[options.effort].tunes else 0
+    return Calibration(used, None, options.chunks, options.parse_special, is_bundled, own), chunks
 
 
 def _cheapest(step: Step, files: list[FileReport], folder: Folder, hub: Repository | None) -> Step:
@@ -176,6 +184,8 @@ def _serves(file: FileReport, asked: Making, force: bool) -> bool:
     """Whether its tensors are those asked for, or better."""
     made = file.making
     if file.failed("weights", "finite weights") or made.rules != asked.rules or not made.source.is_like(asked.source):
+        return False
+    if made.rank == asked.rank and made.for_gpu != asked.for_gpu:
         return False
     if made.is_better_than(asked):
         return not (force or file.failed("quality", "smoke test"))

@@ -15,12 +15,15 @@ def validate(plan: Plan, folder: Folder) -> None:
     due = [step for step in plan.steps if step.action != "keep"]
     original = plan.subject.original.source
     imatrix = cache(partial(shipped_imatrix, folder))
+    kinds = plan.options.eval_chunks is None
     for max_kld in dict.fromkeys(step.validation.max_kld for step in due):
         steps = [step for step in due if step.validation.max_kld == max_kld]
         files = [_due_file(step, folder) for step in steps]
         models = list(map(folder.opened, files))
         presets = {model.source: NAMED.get(step.label) for model, step in zip(models, steps, strict=True)}
-        suite = Suite(original, lambda: plan.eval_chunks, imatrix, plan.options.programs, max_kld, smoke=True)
+        suite = Suite(
+            original, lambda: plan.eval_chunks, imatrix, plan.options.programs, max_kld, smoke=True, kinds=kinds
+        )
         findings = suite.run(models, presets)
         record = folder.record
         source = replace(record.source, quality=findings.source)

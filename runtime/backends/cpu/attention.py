@@ -45,19 +45,18 @@ def attend(q: Floats, k: Floats, v: Floats, sinks: Floats | None, how: Heads, ov
     )
     out = new_floats(len(q), heads, how.value_size)
 
-    def attend_alone(task: tuple[slice, int]) -> None:
+    def attend_head(task: tuple[slice, int]) -> None:
         rows, head = task
-        panels = _new_cache(1, how, int(over.segments.sum(axis=1).max()))
-        kernels.attend(
-            queries[rows], keys[rows], values[rows], sinks, how, over.segments, head, panels, None, out[rows]
-        )
+        own = panels[head : head + 1] if over.cache else _new_cache(1, how, int(over.segments.sum(axis=1).max()))
+        kernels.attend(queries[rows], keys[rows], values[rows], sinks, how, over.segments, head, own, None, out[rows])
 
     if cache := over.cache:
         panels = kept(cache.positions, name, lambda: _new_cache(kv_heads, how, cache.context))
         require(len(panels) == kv_heads, "a cache")
+    if cache and (cache.team or len(q) < _QUERIES):
         call(kernels.attend, queries, keys, values, sinks, how, over.segments, 0, panels, cache.team, out)
     else:
-        parallel_map(attend_alone, product(slices(len(q), over.length), range(kv_heads)))
+        parallel_map(attend_head, product(slices(len(q), over.length), range(kv_heads)))
     return out.reshape(len(q), -1)
 
 

@@ -4,17 +4,19 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ggufsmith.core.memory import new_floats
 from ggufsmith.core.model import Bytes, Floats, Tensor, Type, row_bytes
-from ggufsmith.core.threads import parallel_map, slices
+from ggufsmith.core.threads import parallel_map, slices, thread_count
 from ggufsmith.quant.formats.table import FORMATS, SPAN
 from ggufsmith.runtime.backends.cpu.isa import kernels
 
 TOKEN_BLOCK = 132  # one task's tokens: whole tiles, and four blocks cover a chunk of 512
+_LEAST_BAND = 512  # rows, since each band rounds the tokens anew
 
 
 @dataclass(frozen=True)
@@ -72,16 +74,24 @@ class Matrix:
 
     def __call__(self, x: Floats) -> Floats:
         out = new_floats(len(x), self.rows)
-        parallel_map(lambda part: self._multiply(x[part], out[part], self.rows, False), slices(len(x), TOKEN_BLOCK))
+        blocks = slices(len(x), TOKEN_BLOCK)
+        bands = slices(self.rows, self._band(len(blocks)))
+        parallel_map(lambda task: self._multiply(x[task[0]], out[task[0]], task[1], False), product(blocks, bands))
         return out
 
     def add_product(self, x: Floats, out: Floats, rows: int) -> None:
-        self._multiply(x, out, rows, True)
+        self._multiply(x, out, slice(0, rows), True)
 
-    def _multiply(self, x: Floats, out: Floats, rows: int, add: bool) -> None:
-        if x.shape != (len(out), self.scheme.columns) or rows > min(self.rows, out.shape[1]):
+    def _band(self, blocks: int) -> int:
+        """One task's rows. A few blocks of tokens would leave threads idle, so those share out the rows too."""
+        threads = thread_count()
+        parts = 1 if blocks >= 2 * threads else threads // math.gcd(threads, blocks)
+        return whole_panels(max(_LEAST_BAND, -(-self.rows // parts)))
+
+    def _multiply(self, x: Floats, out: Floats, rows: slice, add: bool) -> None:
+        if x.shape != (len(out), self.scheme.columns) or rows.stop > min(self.rows, out.shape[1]):
             raise ValueError(f"{x.shape} inputs and {out.shape} outputs for a {self.rows, self.scheme.columns} matrix")
-        kernels.multiply(self.scheme, self.panels, x, out, rows, add)
+        kernels.multiply(self.scheme, self.panels, x, out, rows.start, rows.stop, add)
 
 
 def pack(tensor: Tensor, exact: bool = True) -> Matrix:

@@ -48,9 +48,10 @@ cdef void multiply_panel(const Scheme* s, const vi* panel, const Tokens* a, vf* 
 
 
 def multiply(
-    scheme, const uint32_t[:, :, ::1] panels, const float[:, ::1] x, float[:, ::1] out, Py_ssize_t rows, bint add
+    scheme, const uint32_t[:, :, ::1] panels, const float[:, ::1] x, float[:, ::1] out,
+    Py_ssize_t first, Py_ssize_t rows, bint add,
 ):
-    """out[:, :rows] = x times the first `rows` weight rows, on top of what is there if `add`."""
+    """out[:, first:rows] = x times those weight rows, on top of what is there if `add`. `first` starts a panel."""
     cdef Scheme s = read_scheme(scheme)
     cdef Py_ssize_t n = x.shape[0], padded = round_up(n, TOKENS), stride = round_up(s.words, 32) + 16
     cdef Scratch scratch = Scratch(padded * (PANEL + stride + 2 * s.groups))
@@ -70,7 +71,7 @@ def multiply(
                 &s, &x[min(t, n - 1), 0], BYTE_BIAS, <uint8_t*>(a.words + t * stride),
                 a.scales + t // TOKENS * TOKENS * s.groups + t % TOKENS, TOKENS, a.sums + t * s.groups,
             )
-        for panel in range(round_up(rows, PANEL) // PANEL):
+        for panel in range(first // PANEL, round_up(rows, PANEL) // PANEL):
             for t in range(n):
                 for v in range(0, PANEL, 16):
                     prefetch(&out[t, panel * PANEL + v])
