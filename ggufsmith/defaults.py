@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 class Effort(NamedTuple):
     tunes: bool  # rounds by GPTQ, and corrects for the errors of earlier layers
-    uses_gradients: bool  # to allocate types, weigh tokens and round on both sides
+    uses_gradients: bool  # to allocate types and round on both sides
     scale_candidates: int  # for each sub-block under GPTQ; a type with offsets tries a grid as fine
 
 

@@ -16,7 +16,7 @@ from ggufsmith.quant.planning.presets import Preset, plan_types
 from ggufsmith.quant.planning.roles import NEED_CALIBRATION, is_native
 from ggufsmith.quant.tensors import with_types
 from ggufsmith.runtime.backends.cpu.matrix import TOKEN_BLOCK, pack
-from ggufsmith.runtime.passes.costs import FISHER_TOKENS, Costs
+from ggufsmith.runtime.passes.costs import FISHER_PASSES, FISHER_TOKENS, Costs
 from ggufsmith.runtime.passes.layers import PASS_TOKENS
 from ggufsmith.tuning.own_text import ANSWER_TOKENS
 
@@ -26,7 +26,7 @@ _PER_TUNED_WEIGHT = 6000
 _PER_READ = 30  # for one step of generation
 _LATTICE_FACTOR = 3
 _SHARE_OF_KERNEL = 0.8  # of a lone product's speed, that a whole pass reaches
-_FISHER_PASSES = 5  # what the backward pass costs, in forward ones
+_BACKWARD = 5  # what the backward pass costs, in forward ones
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,8 @@ def estimate_release(
     if own_tokens:
         work += own_tokens * (costs.active_weights + costs.head_weights) + ANSWER_TOKENS * _PER_READ * costs.all_weights
     if uses_gradients:
-        work += _FISHER_PASSES * tokens * (calibrated + costs.head_weights * (2 if costs.predictor_weights else 1))
+        differentiated = min(tokens, FISHER_PASSES * FISHER_TOKENS)
+        work += _BACKWARD * differentiated * (calibrated + costs.head_weights * (2 if costs.predictor_weights else 1))
     encoded = sum(tensor.size for name, tensor in model.tensors.items() if not is_native(model, name))
     for preset in presets:
         per_weight = _PER_TUNED_WEIGHT * (1 + uses_gradients) if tuned and preset.uses_calibration else _PER_WEIGHT

@@ -165,9 +165,9 @@ class Job:
         from ggufsmith.runtime.passes.costs import FISHER_TOKENS
         from ggufsmith.tuning.fisher import Fisher
         from ggufsmith.tuning.resources import tuning_resources
-        from ggufsmith.tuning.sensitivity import measure_losses
+        from ggufsmith.tuning.sensitivity import fisher_chunks, measure_losses
 
-        chunks = self._all_chunks
+        chunks = fisher_chunks(self._all_chunks)
         fisher = Fisher(self.saved.folder, chunks.size)
         with tuning_resources(self.model, min(chunks.size, FISHER_TOKENS), 3, self.saved.folder):
             return self.saved.losses(partial(measure_losses, self.model, chunks, fisher, self._effort.uses_gradients))
@@ -177,12 +177,13 @@ class Job:
         from ggufsmith.tuning.fisher import Fisher
         from ggufsmith.tuning.lockstep import Progress, Target, tune_layers, tuned_names
         from ggufsmith.tuning.resources import tuning_resources
+        from ggufsmith.tuning.sensitivity import fisher_chunks
 
         chunks = self._all_chunks
         long = self.own_text.long
         if self._effort.uses_gradients:
             _ = self._losses  # which gathers the Fisher statistics
-        fisher = Fisher(self.saved.folder, chunks.size)
+        fisher = Fisher(self.saved.folder, fisher_chunks(chunks).size)
         unfinished_files = [path for paths in shards.values() for path in paths]
         scale_candidates = self._effort.scale_candidates
         empty = Imatrix({}, self._datasets, *chunks.shape)

@@ -1,6 +1,7 @@
 """Fits and rounds the matrices that share one input."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,28 +10,40 @@ from ggufsmith.core.threads import parallel_map, slices
 from ggufsmith.quant.formats.codec import decode, encode
 from ggufsmith.quant.formats.table import FORMATS
 from ggufsmith.quant.rounding.algebra import algebra
-from ggufsmith.quant.rounding.correction import regress
+from ggufsmith.quant.rounding.correction import best_step, regress
 from ggufsmith.quant.rounding.gptq import gptq
 from ggufsmith.quant.rounding.hessian import Hessian
 from ggufsmith.quant.rounding.tolerance import Correction, Sums, Tolerance, guided, row_sums
+from ggufsmith.runtime.backends.choice import host_product
 from ggufsmith.runtime.passes.hessians import HessianSums
+
+
+class Trial(NamedTuple):
+    """Tokens that are not in the sums."""
+
+    inputs: Floats
+    errors: Floats
 
 
 def fit(
     weights: Mapping[str, Floats],
     types: Mapping[str, Type],
     statistics: HessianSums,
+    trial: Trial | None,
     to_outputs: bool,
     scale_candidates: int,
     output_hessians: Mapping[str, Sequence[Hessian]],
     correction: Correction,
 ) -> dict[str, Tensor]:
     """The targets in `statistics` are the errors of the outputs if `to_outputs`, and else those of the inputs."""
-    hessian = statistics.hessian(types[name] for name in weights)
+    hessian = statistics.hessian((types[name] for name in weights), trial.inputs if trial else None)
     errors = statistics.crosses
     # With fewer tokens than columns, as a rare expert has, any error could be fitted and none predicted.
     well_seen = statistics.tokens >= errors.shape[2]
     move = regress(errors, hessian) if well_seen else np.zeros_like(errors[0])
+    if trial and well_seen:
+        predicted = host_product(Tensor.from_floats(move), exact=False)(trial.inputs.take(hessian.order, axis=1))
+        move *= best_step(predicted, trial.errors)
 
     def fit_one(name: str) -> Tensor:
         corrected = move if to_outputs else _product(weights[name], move)

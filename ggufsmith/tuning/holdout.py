@@ -1,4 +1,4 @@
-"""Tokens that tuning does not fit, on which it must then show a gain over plain rounding."""
+"""Tokens that tuning does not fit. Some choose its damping and its steps, and on others it must then show a gain."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,7 @@ from ggufsmith.runtime.evaluation.comparison import compare, is_worse
 
 _CHUNKS_FOR_EACH = 16
 _MOST_CHUNKS = 4
+_TRIAL_TOKENS = 3072  # at most
 
 
 def held_out(chunks: Ints) -> list[int]:
@@ -17,11 +18,19 @@ def held_out(chunks: Ints) -> list[int]:
     return evenly(range(len(chunks)), min(_MOST_CHUNKS, max(1, len(chunks) // _CHUNKS_FOR_EACH)))
 
 
+def trial_tokens(chunks: Ints) -> Floats:
+    """(tokens,): 1 in the chunks that settings are tried on. They are whole, so that they hold other passages."""
+    count = min(len(chunks) // _CHUNKS_FOR_EACH, _TRIAL_TOKENS // chunks.shape[1])
+    weights = np.zeros(chunks.shape, np.float32)
+    weights[evenly(np.delete(np.arange(len(chunks)), held_out(chunks)).tolist(), count)] = 1
+    return weights.ravel()
+
+
 def fitted_tokens(chunks: Ints) -> Floats:
     """(tokens,): 1 where a token is fitted, and 0 where it is held out."""
     weights = np.ones(chunks.shape, np.float32)
     weights[held_out(chunks), chunks.shape[1] // 2 :] = 0
-    return weights.ravel()
+    return weights.ravel() - trial_tokens(chunks)
 
 
 def gained(source: Model, tuned: Sequence[Model], plain: Sequence[Model], chunks: Ints) -> list[bool]:

@@ -1,9 +1,8 @@
 """Runs the source and its quantized forms side by side, and fixes each matrix just before it is used."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
-from itertools import accumulate, pairwise, starmap
 from typing import NamedTuple
 
 import numpy as np
@@ -28,10 +27,11 @@ from ggufsmith.runtime.passes.layers import batches_of
 from ggufsmith.runtime.passes.run import Run
 from ggufsmith.runtime.passes.weights import Weights
 from ggufsmith.tuning.fisher import Fisher
-from ggufsmith.tuning.fitting import fit
-from ggufsmith.tuning.holdout import fitted_tokens
+from ggufsmith.tuning.fitting import Trial, fit
+from ggufsmith.tuning.holdout import fitted_tokens, trial_tokens
 
 _LONGEST_ERROR = 4  # times the median token's
+_FEWEST_TRIED = 64  # tokens
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ def tune_layers(
 ) -> dict[str, Entry]:
     """Returns the source's imatrix. After each layer, `keep` is given the streams and that layer's entries.
 
-    `long` holds any longer sequences. They are all fitted, and `fisher` knows nothing of them.
+    `long` holds any longer sequences. None of their tokens is held out.
     """
     first, saved, entries = earlier or (0, {}, {})
     collector = Collector(model.source, cpu, entries)
@@ -138,10 +138,10 @@ def tune_layers(
         streams[int(stream)].restore(name, tensor)
     source = streams[0]
     steps = source.network.calibrated
-    rows = list(starmap(slice, pairwise(accumulate((len(batch.x) for batch in source.batches), initial=0))))
+    firsts = np.cumsum([0, *(len(batch.x) for batch in source.batches)])
     output_hessians = cache(fisher.output_hessians)
-    token_weights = cache(fisher.token_weights)
-    is_fitted = fitted_tokens(chunks)
+    is_fitted = np.pad(fitted_tokens(chunks), (0, long.size), constant_values=1)
+    is_tried = np.pad(trial_tokens(chunks), (0, long.size))
 
     def fit_site(wanted: list[Site], originals: Weights, target: Target, stream: _Stream) -> dict[str, Tensor]:
         site = wanted[0]
@@ -149,18 +149,22 @@ def tune_layers(
         if not fitted:
             return {}
         weights = {linear.name: floats_of(linear.weight.matrix(site.index)) for linear in fitted}
-        weighing = np.pad(token_weights(site.names[0]) * is_fitted, (0, long.size), constant_values=1)
         samples = [
-            _sample(
-                wanted[index], own, stream.batches[index].x, source.goals.get(index), originals, weighing[rows[index]]
-            )
+            _sample(wanted[index], own, stream.batches[index].x, source.goals.get(index), originals)
             for index, own in enumerate(stream.sites)
+        ]
+        places = [firsts[index] + own.route.rows for index, own in enumerate(stream.sites)]
+        trial = _trial(samples, [np.flatnonzero(is_tried[own]) for own in places])
+        samples = [
+            replace(sample, gains=sample.gains * is_fitted[own]) for sample, own in zip(samples, places, strict=True)
         ]
         with blame(f"{model.source}: {site.names[0]}", OverflowError):
             sums = hessian_sums(samples, weights[fitted[0].name].shape[0 if site.writes_residual else 1])
             types = {name: target.unfinished.tensors[name].type for name in weights}
             of_outputs = {name: output_hessians(name) for name in weights}
-            tensors = fit(weights, types, sums, site.writes_residual, scale_candidates, of_outputs, target.correction)
+            tensors = fit(
+                weights, types, sums, trial, site.writes_residual, scale_candidates, of_outputs, target.correction
+            )
         for name, tensor in tensors.items():
             target.put(name, site.index * tensor.rows, tensor.read_all())
         return tensors
@@ -175,7 +179,7 @@ def tune_layers(
 
     def tune_layer(layer: int) -> None:
         originals = Weights(steps[layer].matrices(), HOST_BACKEND.get(), exact=False)
-        choices: list[dict[str, Ints]] = [{} for _ in rows]
+        choices: list[dict[str, Ints]] = [{} for _ in source.batches]
         for stream in streams:
             stream.enter(layer, choices)
         while wanted := source.sites:
@@ -189,7 +193,6 @@ def tune_layers(
         for layer in range(first, len(steps)):
             tune_layer(layer)
             output_hessians.cache_clear()
-            token_weights.cache_clear()
             changed = collector.settle()
             if steps[layer + 1 :]:
                 arrays = {f"{i}/{key}": x for i, stream in enumerate(streams) for key, x in stream.arrays().items()}
@@ -198,7 +201,7 @@ def tune_layers(
     return collector.entries
 
 
-def _sample(wanted: Site, site: Site, x: Floats, goal: Floats | None, originals: Weights, weighing: Floats) -> Sample:
+def _sample(wanted: Site, site: Site, x: Floats, goal: Floats | None, originals: Weights) -> Sample:
     """`wanted` is the source's site, and `site` the quantized stream's, whose residual stream is `x`."""
     rows = site.route.rows
     gains = site.route.gains
@@ -215,7 +218,21 @@ def _sample(wanted: Site, site: Site, x: Floats, goal: Floats | None, originals:
         gap /= np.maximum(gains, 1e-6)[:, None]
         return gap
 
-    return Sample.tempered(site.inputs, gains * weighing[rows], shortfall if site.writes_residual else input_errors)
+    return Sample.tempered(site.inputs, gains, shortfall if site.writes_residual else input_errors)
+
+
+def _trial(samples: list[Sample], rows: list[Ints]) -> Trial | None:
+    """These rows of each sample, if they are enough to judge by."""
+    if sum(map(len, rows)) < _FEWEST_TRIED:
+        return None
+
+    def taken(sample: Sample, own: Ints) -> tuple[Floats, Floats]:
+        assert sample.targets
+        gains = sample.gains[own, None]
+        return gains * sample.inputs[own], gains * sample.targets()[own]
+
+    parts = parallel_map(lambda pair: taken(*pair), [pair for pair in zip(samples, rows, strict=True) if len(pair[1])])
+    return Trial(*map(np.concatenate, zip(*parts, strict=True)))
 
 
 def _shortened(errors: Floats) -> Floats:

@@ -4,8 +4,6 @@ To second order it is half the output error, squared and weighted by the Fisher 
 output error is measured, by rounding a sample of each matrix's rows by GPTQ.
 """
 
-from functools import partial
-
 import numpy as np
 
 from ggufsmith.core.errors import blame
@@ -20,7 +18,8 @@ from ggufsmith.quant.rounding.fold import EMBEDDING
 from ggufsmith.quant.rounding.hessian import Hessian
 from ggufsmith.quant.tensors import floats_of
 from ggufsmith.runtime.architectures import generates, network_for
-from ggufsmith.runtime.passes.costs import FISHER_TOKENS
+from ggufsmith.runtime.evaluation.chunks import evenly
+from ggufsmith.runtime.passes.costs import FISHER_PASSES, FISHER_TOKENS
 from ggufsmith.runtime.passes.gradients import Trace, walk_back
 from ggufsmith.runtime.passes.hessians import Sample, hessian_sums
 from ggufsmith.tuning.fisher import Fisher
@@ -32,6 +31,11 @@ _ROWS = 24  # sampled from each matrix
 _EXPERTS = 4  # rounded for each tensor; the others count by their share of the gradient
 
 
+def fisher_chunks(chunks: Ints) -> Ints:
+    """Those that gradients are taken on. A backward pass costs five forward ones."""
+    return chunks[evenly(range(len(chunks)), max(1, FISHER_PASSES * FISHER_TOKENS // chunks.shape[1]))]
+
+
 def measure_losses(model: Model, chunks: Ints, fisher: Fisher, thorough: bool) -> Losses:
     """From one pass over evenly spaced chunks. If `thorough`, passes over the rest go before it, for `fisher`."""
     count = -(-chunks.size // FISHER_TOKENS)
@@ -40,22 +44,21 @@ def measure_losses(model: Model, chunks: Ints, fisher: Fisher, thorough: bool) -
     quantizable = {
         name: t for name, t in model.tensors.items() if is_quantizable(name, t) and not is_native(model, name)
     }
-    places = np.arange(chunks.size).reshape(chunks.shape)
     passes = min(count, len(chunks)) if thorough and generates(model) else 1
     first, *others = (slice(start, None, count) for start in range(passes))
 
     def visit(traces: list[Trace]) -> None:
         if thorough:
-            fisher.observe(traces, places[first].ravel())
+            fisher.observe(traces)
         if quantizable.keys().isdisjoint(traces[0].site.names):
             return
         with blame(f"{model.source}: {traces[0].site.names[0]}", OverflowError):
-            losses.update(_tensor_losses(traces, fisher, places[first].ravel()))
+            losses.update(_tensor_losses(traces, fisher))
 
     fisher.clear()
     with progress("gradients", sum(chunks[part].size for part in (first, *others)) * layers) as advance:
         for part in others:
-            walk_back(model, chunks[part], partial(fisher.observe, places=places[part].ravel()), fisher.folder, advance)
+            walk_back(model, chunks[part], fisher.observe, fisher.folder, advance)
         at_tables = walk_back(model, chunks[first], visit, fisher.folder, advance)
     fisher.settle()
 
@@ -70,18 +73,17 @@ def measure_losses(model: Model, chunks: Ints, fisher: Fisher, thorough: bool) -
     return {name: {t: loss / (2 * chunks[first].size) for t, loss in losses[name].items()} for name in quantizable}
 
 
-def _tensor_losses(traces: list[Trace], fisher: Fisher, places: Ints) -> Losses:
+def _tensor_losses(traces: list[Trace], fisher: Fisher) -> Losses:
     names = traces[0].site.names
     stacks = [linear.weight for linear in traces[0].site.linears]
     experts = stacks[0].matrices
-    token_weights = fisher.token_weights(names[0])[places]
     reliefs = [_relief(fisher.output_hessians(name)) for name in names]
     chosen = range(0, experts, max(1, experts // _EXPERTS))
 
     def expert_losses(expert: int) -> list[dict[Type, float]]:
         own = [trace for trace in traces if trace.site.index == expert]
         rows = [np.sum([t.rows[i] for t in own], axis=0, dtype=float) * relief for i, relief in enumerate(reliefs)]
-        return _site_losses(own, token_weights, [stack.matrix(expert) for stack in stacks], rows)
+        return _site_losses(own, [stack.matrix(expert) for stack in stacks], rows)
 
     measured = parallel_map(expert_losses, chosen)
     losses = Losses()
@@ -106,13 +108,11 @@ def _sampled_rows(tensor: Tensor, weights: Floats) -> Floats:
     return np.concatenate([floats_of(tensor.select_rows(min(row, tensor.rows - 1), 1)) for row in picks.tolist()])
 
 
-def _site_losses(
-    traces: list[Trace], token_weights: Floats, matrices: list[Tensor], row_weights: list[Floats]
-) -> list[dict[Type, float]]:
+def _site_losses(traces: list[Trace], matrices: list[Tensor], row_weights: list[Floats]) -> list[dict[Type, float]]:
     """The rounding sees the inputs as tuning will, and is judged with each token counted by its gradient."""
     types = candidate_types(matrices[0])
     inputs = np.concatenate([trace.site.inputs for trace in traces])
-    samples = [Sample.tempered(t.site.inputs, t.site.route.gains * token_weights[t.places]) for t in traces]
+    samples = [Sample.tempered(t.site.inputs, t.site.route.gains) for t in traces]
     hessian = hessian_sums(samples).hessian(types)
     noise = {block: _input_noise(inputs, block) for block in {FORMATS[t].block for t in types if t in FORMATS}}
 

@@ -3,13 +3,11 @@
 import numpy as np
 
 from ggufsmith.core.model import Floats
-from ggufsmith.core.threads import parallel_map, slices
-from ggufsmith.quant.rounding.algebra import algebra
 from ggufsmith.quant.rounding.hessian import Hessian
 
-_ROWS = 256  # one task's share
 _BAND = 32  # directions that are trusted or doubted together
 _CAUTION = 0.8  # how much of the disagreement is taken out; damping has already removed some
+_GREATEST_STEP = 1.5
 
 
 def regress(halves: Floats, hessian: Hessian) -> Floats:
@@ -19,8 +17,7 @@ def regress(halves: Floats, hessian: Hessian) -> Floats:
     Each band of directions is kept only as far as the halves agree on it, so noise is not fitted.
     """
     whitened = halves.take(hessian.order, axis=2)
-    flat = whitened.reshape(-1, whitened.shape[2])
-    parallel_map(lambda rows: algebra().times_upper(flat[rows], hessian.held, True), slices(len(flat), _ROWS))
+    hessian.times_upper(whitened.reshape(-1, whitened.shape[2]), transposed=True)
     total: Floats = whitened[0] + whitened[1]
     starts = np.arange(0, total.shape[1], _BAND)
     agreed, whole = (
@@ -29,5 +26,11 @@ def regress(halves: Floats, hessian: Hessian) -> Floats:
     )
     trust = np.clip(1 - _CAUTION * (1 - 4 * agreed / np.maximum(whole, 1e-300)), 0, 1)
     total *= trust.repeat(_BAND)[: total.shape[1]].astype(np.float32) / hessian.costs
-    parallel_map(lambda rows: algebra().times_upper(total[rows], hessian.held, False), slices(len(total), _ROWS))
+    hessian.times_upper(total, transposed=False)
     return total
+
+
+def best_step(predicted: Floats, errors: Floats) -> float:
+    """The multiple of a correction that leaves the least of these errors, which it was not fitted to."""
+    along, size = (np.einsum("ij,ij->i", predicted, other).sum(dtype=float) for other in (errors, predicted))
+    return float(np.clip(along / size, 0, _GREATEST_STEP)) if size > 0 else 1.0

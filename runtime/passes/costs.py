@@ -10,6 +10,7 @@ from ggufsmith.runtime.modules.module import Footprint
 from ggufsmith.runtime.passes.weights import HELD_WEIGHTS
 
 FISHER_TOKENS = 8192  # in one backward pass
+FISHER_PASSES = 2  # at most
 _PROGRAM = 250_000_000  # bytes, of Python, its libraries and a vocabulary
 _PEER_BATCH = 512  # positions that llama.cpp keeps beyond a window
 _PEER_PADDING = 256  # its cache is a multiple of this

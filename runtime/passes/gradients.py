@@ -31,7 +31,7 @@ from ggufsmith.runtime.modules.layer import Layer
 from ggufsmith.runtime.modules.linear import Site, Steps
 from ggufsmith.runtime.network import Network
 from ggufsmith.runtime.passes.hessians import typical
-from ggufsmith.runtime.passes.layers import batch_rows, batches_of, drive, output_head, run_layer
+from ggufsmith.runtime.passes.layers import batches_of, drive, output_head, run_layer
 from ggufsmith.runtime.passes.run import Run
 from ggufsmith.runtime.passes.weights import Weights, transposed
 
@@ -44,17 +44,16 @@ class Trace:
     """One batch at one site: what went in, and how much each output matters."""
 
     site: Site
-    places: Ints  # of its tokens, among those of all the batches
     # For each of the site's matrices:
     tokens: list[Floats]  # the squared gradient, summed over the outputs
     rows: list[Floats]  # the same, summed over the tokens
     gradients: list[Floats]  # only for a decoder's layers
 
     @staticmethod
-    def of(site: Site, first: int, gradients: list[Floats]) -> "Trace":
+    def of(site: Site, gradients: list[Floats]) -> "Trace":
         tokens = [np.einsum("ij,ij->i", g, g) for g in gradients]
         rows = [np.einsum("ij,ij->j", g, g) for g in gradients]
-        return Trace(site, first + site.route.rows, tokens, rows, gradients)
+        return Trace(site, tokens, rows, gradients)
 
 
 Visit = Callable[[list[Trace]], None]
@@ -64,7 +63,6 @@ Visit = Callable[[list[Trace]], None]
 class _Slopes:
     """The gradient at a batch's residual stream and side values."""
 
-    first: int  # the batch's first token
     x: Floats
     side: dict[str, Floats] = field(default_factory=dict)
 
@@ -77,15 +75,14 @@ def walk_back(model: Model, chunks: Ints, visit: Visit, scratch: Path, advance: 
     """
     network = network_for(model, chunks.shape[1])
     batches = batches_of(network, HOST_BACKEND.get(), chunks, predicts=True)
-    firsts = [rows.start for rows in batch_rows(network, chunks)]
     if not generates(model):
-        return _walk_forward(network, batches, firsts, visit, advance)
+        return _walk_forward(network, batches, visit, advance)
     with tempfile.TemporaryFile(dir=scratch) as stored:
         for layer in network.layers:
             stored.writelines(batch.x.data for batch in batches)
             run_layer(layer, batches, lambda tokens: advance(tokens / 4), exact=False)
-        slopes = _head_back(network.head, batches, firsts, visit)
-        predicted = _predictors_back(network, batches, firsts, visit)
+        slopes = _head_back(network.head, batches, visit)
+        predicted = _predictors_back(network, batches, visit)
         for index, layer in reversed(list(enumerate(network.layers))):
             stored.seek(index * 4 * chunks.size * network.width)
             for batch in batches:
@@ -110,7 +107,7 @@ def _visit_sites(traces: Iterable[Trace], visit: Visit) -> None:
     parallel_map(visit, sites.values())
 
 
-def _predictors_back(network: Network, batches: list[Batch], firsts: list[int], visit: Visit) -> list[_Slopes]:
+def _predictors_back(network: Network, batches: list[Batch], visit: Visit) -> list[_Slopes]:
     """Each by its own divergence, which is not taken back into the layers before it."""
     found = []
     for predictor in network.predictors:
@@ -118,7 +115,7 @@ def _predictors_back(network: Network, batches: list[Batch], firsts: list[int], 
         batches = [replace(batch) for batch in batches]
         run_layer(predictor.layer, batches, lambda tokens: None, exact=False)
         is_own = predictor.head.output != network.head.output
-        slopes = _head_back(predictor.head, batches, firsts, visit if is_own else None, _PREDICTOR_SHARE)
+        slopes = _head_back(predictor.head, batches, visit if is_own else None, _PREDICTOR_SHARE)
         _layer_back(predictor.layer, before, slopes, visit)
         found += slopes
     return found
@@ -140,15 +137,14 @@ class _StreamTape(Tape):
         return y
 
 
-def _head_back(
-    head: Head, batches: list[Batch], firsts: list[int], visit: Visit | None, share: float = 1.0
-) -> list[_Slopes]:
+def _head_back(head: Head, batches: list[Batch], visit: Visit | None, share: float = 1.0) -> list[_Slopes]:
     """The gradient at the end of the residual stream, of a loss that counts for this share."""
     assert head.output
     logits_of = output_head(head, exact=False)
     back = host_product(transposed(head.output.weight), exact=False)
-    slopes = [_Slopes(first, np.empty_like(batch.x)) for first, batch in zip(firsts, batches, strict=True)]
-    draws = np.random.default_rng(0).random(firsts[-1] + len(batches[-1].x))
+    slopes = [_Slopes(np.empty_like(batch.x)) for batch in batches]
+    firsts = np.cumsum([0, *(len(batch.x) for batch in batches)])
+    draws = np.random.default_rng(0).random(firsts[-1])
 
     def take_back(task: tuple[int, slice]) -> Trace:
         index, rows = task
@@ -164,7 +160,7 @@ def _head_back(
         tape.give(site.inputs, back(g))
         list(tape.rewind())
         slopes[index].x[rows] = tape.take(tape.batch.x)
-        return replace(Trace.of(site, first, [g]), gradients=[])
+        return replace(Trace.of(site, [g]), gradients=[])
 
     tasks = [(index, rows) for index, batch in enumerate(batches) for rows in slices(len(batch.x), TOKEN_BLOCK)]
     traces = parallel_map(take_back, tasks)
@@ -201,7 +197,7 @@ def _there_and_back(layer: Layer, before: Batch, slopes: _Slopes, found: list[Tr
         tape.give(tape.batch.side[name], slopes.side.pop(name))
     for site, outputs in tape.rewind():
         gradients = [tape.take(y) for y in outputs]
-        found.append(Trace.of(site, slopes.first, gradients))
+        found.append(Trace.of(site, gradients))
         for linear, g in zip(site.linears, gradients, strict=True):
             (pulled,) = yield Site((replace(linear, is_transposed=True),), g, site.route)
             tape.give(site.inputs, pulled)
@@ -209,29 +205,27 @@ def _there_and_back(layer: Layer, before: Batch, slopes: _Slopes, found: list[Tr
     slopes.side = {name: tape.take(side) for name, side in before.side.items() if tape.reaches(side)}
 
 
-def _walk_forward(
-    network: Network, batches: list[Batch], firsts: list[int], visit: Visit, advance: Advance
-) -> dict[str, float]:
+def _walk_forward(network: Network, batches: list[Batch], visit: Visit, advance: Advance) -> dict[str, float]:
     """For a model that predicts no tokens in order: every output counts by its relative error."""
     tokens = sum(len(batch.x) for batch in batches)
     at_embedding = tokens**2 * network.width / _squared(batch.x for batch in batches)
 
-    def traced(steps: Steps[None], first: int, found: list[Trace]) -> Steps[None]:
+    def traced(steps: Steps[None], found: list[Trace]) -> Steps[None]:
         run = Run(steps)
         while site := run.site:
             outputs = yield site
             rows = [np.full(y.shape[1], len(y) ** 2 / max(_squared([y]), 1e-20), np.float32) for y in outputs]
             ones = np.ones(len(site.inputs), np.float32)
-            found.append(Trace(site, first + site.route.rows, [ones] * len(rows), rows, []))
+            found.append(Trace(site, [ones] * len(rows), rows, []))
             run.send(outputs)
 
     for layer in network.layers:
         found: list[list[Trace]] = [[] for _ in batches]
-        steps = list(map(traced, map(layer.forward, batches), firsts, found))
+        steps = list(map(traced, map(layer.forward, batches), found))
         drive(
             steps, Weights(layer.matrices(), batches[0].ops, exact=False), lambda index: advance(len(batches[index].x))
         )
         _visit_sites(chain(*found), visit)
     if network.head.output and network.head.output.role == "output":
-        _head_back(network.head, batches, firsts, visit)
+        _head_back(network.head, batches, visit)
     return {network.tokens.name: at_embedding}

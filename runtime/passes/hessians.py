@@ -8,7 +8,7 @@ import numpy as np
 from ggufsmith.core.model import Floats, Tensor, Type
 from ggufsmith.core.threads import parallel_map, slices
 from ggufsmith.quant.formats.table import FORMATS
-from ggufsmith.quant.rounding.hessian import Hessian, factor
+from ggufsmith.quant.rounding.hessian import Hessian, factor, validated
 from ggufsmith.runtime.backends.choice import host_product
 from ggufsmith.runtime.backends.cpu.arrays import transpose_into
 from ggufsmith.runtime.backends.cpu.matrix import TOKEN_BLOCK
@@ -63,10 +63,11 @@ class HessianSums:
         energy: Floats = self.grams[0].diagonal() + self.grams[1].diagonal()
         return energy
 
-    def hessian(self, types: Iterable[Type]) -> Hessian:
-        """One that serves to round to any of these types."""
+    def hessian(self, types: Iterable[Type], unseen: Floats | None = None) -> Hessian:
+        """One that serves to round to any of these types. Inputs that are not in the sums choose its damping."""
         sizes = {size for type in types if (format := FORMATS.get(type)) for size in format.whole_sizes}
-        return factor(self.grams[0] + self.grams[1], self.tokens, sizes)
+        gram = self.grams[0] + self.grams[1]
+        return factor(gram, self.tokens, sizes) if unseen is None else validated(gram, self.tokens, sizes, unseen)
 
 
 def hessian_sums(samples: Sequence[Sample], rows: int = 0) -> HessianSums:

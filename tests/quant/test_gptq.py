@@ -11,7 +11,7 @@ from ggufsmith.quant.rounding.hessian import factor
 from ggufsmith.quant.rounding.tolerance import Correction
 from ggufsmith.quant.tensors import floats_of
 from ggufsmith.runtime.passes.hessians import Sample, hessian_sums
-from ggufsmith.tuning.fitting import fit, rounded
+from ggufsmith.tuning.fitting import Trial, fit, rounded
 
 pytestmark = pytest.mark.usefixtures("isa")
 WIDEST = Correction.among([Type.IQ1_S])
@@ -30,7 +30,7 @@ def fitted(w, seen, wanted, type, to_outputs=False, correction=WIDEST):
     halves = zip(np.array_split(seen, 2), np.array_split(targets, 2), strict=True)
     samples = [Sample.tempered(x, np.ones(len(x), np.float32), lambda t=t: t) for x, t in halves]
     statistics = hessian_sums(samples, targets.shape[1])
-    return floats_of(fit({"w": w}, {"w": type}, statistics, to_outputs, 9, {"w": ()}, correction)["w"])
+    return floats_of(fit({"w": w}, {"w": type}, statistics, None, to_outputs, 9, {"w": ()}, correction)["w"])
 
 
 # The bytes of a block that hold codes, as fields that each hold some of a code's bits: (start, stop, bits).
@@ -139,7 +139,8 @@ def test_a_rare_expert_s_rows_do_not_take_up_each_other_s_errors():
     statistics = hessian_sums([Sample(x, np.ones(len(x), np.float32), lambda: np.zeros_like(x))], 64)
     output_hessians = [factor(np.ones((len(w), len(w)), np.float32), 1000, ())]
     alone, together = (
-        fit({"w": w}, {"w": Type.Q4_0}, statistics, False, 9, {"w": b}, WIDEST)["w"] for b in ((), output_hessians)
+        fit({"w": w}, {"w": Type.Q4_0}, statistics, None, False, 9, {"w": b}, WIDEST)["w"]
+        for b in ((), output_hessians)
     )
     assert np.array_equal(alone.read_all(), together.read_all())
 
@@ -160,6 +161,27 @@ def test_a_correction_is_bounded_by_each_row_that_it_corrects():
     statistics = hessian_sums(
         [Sample(half, np.ones(300, np.float32), lambda half=half: half @ w.T) for half in np.split(x, 2)], len(w)
     )
-    move = floats_of(fit({"w": small}, {"w": Type.F32}, statistics, True, 9, {"w": ()}, correction)["w"]) - small
+    move = floats_of(fit({"w": small}, {"w": Type.F32}, statistics, None, True, 9, {"w": ()}, correction)["w"]) - small
     assert (np.linalg.norm(move, axis=1) <= 1.001 * correction.row * np.linalg.norm(small, axis=1)).all()
     assert np.linalg.norm(move) <= 1.001 * correction.matrix * np.linalg.norm(small)
+
+
+@pytest.mark.parametrize("is_like_the_sums", [True, False])
+def test_held_out_inputs_choose_the_damping(is_like_the_sums):
+    _, x, held_out = problem(256, 2000)
+    unseen = held_out if is_like_the_sums else np.random.default_rng(1).permuted(held_out, axis=0)
+    statistics = hessian_sums([Sample(x, np.ones(len(x), np.float32))])
+    usual, chosen = statistics.hessian([]), statistics.hessian([], unseen[:500])
+    errors = [np.sum((unseen[500:, hessian.order] @ hessian.upper.T) ** 2) for hessian in (chosen, usual)]
+    assert usual.error_on(unseen[500:]) == pytest.approx(errors[1], rel=1e-4)
+    assert errors[0] == errors[1] if is_like_the_sums else errors[0] < 0.9 * errors[1]
+
+
+@pytest.mark.parametrize("share", [-1, 0.3, 1])
+def test_a_correction_goes_only_as_far_as_held_out_tokens_bear_out(share):
+    w, x, held_out = problem(64, 2000)
+    statistics = hessian_sums([Sample(h, np.ones(1000, np.float32), lambda h=h: 0.1 * h) for h in np.split(x, 2)], 64)
+    trial = Trial(held_out, 0.1 * share * held_out)
+    move = floats_of(fit({"w": w}, {"w": Type.F32}, statistics, trial, False, 9, {"w": ()}, WIDEST)["w"]) - w
+    found, wanted = held_out @ move.T, 0.1 * held_out @ w.T
+    assert np.sum(found * wanted) / np.sum(wanted**2) == pytest.approx(max(share, 0), abs=0.05)

@@ -1,5 +1,4 @@
 import numpy as np
-import pytest
 
 from ggufsmith.runtime.modules.batch import Route
 from ggufsmith.runtime.modules.linear import Linear, Site
@@ -7,21 +6,16 @@ from ggufsmith.runtime.passes.gradients import Trace
 from ggufsmith.tuning.fisher import Fisher
 
 
-def trace(names, rows, first, gradients):
+def trace(names, rows, gradients):
     linears = tuple(Linear(name, None, None, "neurons" if "ffn_up" in name else "mixer") for name in names)
     site = Site(linears, np.zeros((len(rows), 1), np.float32), Route(np.array(rows), np.ones(len(rows), np.float32)))
-    return Trace.of(site, first, gradients)
+    return Trace.of(site, gradients)
 
 
-def test_each_token_s_weight_lands_at_its_place_in_the_text(tmp_path):
-    fisher, name, ones = Fisher(tmp_path, 8), "blk.0.ffn_up_exps.weight", np.ones((2, 4), np.float32)
-    loud = ones * np.float32([[1], [10]])
-    fisher.observe([trace((name,), [0, 1], 0, [ones]), trace((name,), [0, 1], 2, [loud])], np.array([0, 1, 4, 5]))
-    fisher.observe([trace((name,), [0, 3], 0, [ones])], np.array([2, 3, 6, 7]))
-    assert fisher.token_weights(name) == pytest.approx([1, 1, 1, 0, 1, 100**0.3, 0, 1])
+def test_neurons_have_no_output_hessian(tmp_path):
+    fisher, name = Fisher(tmp_path, 2), "blk.0.ffn_up_exps.weight"
+    fisher.observe([trace((name,), [0, 1], [np.ones((2, 4), np.float32)])])
     assert fisher.output_hessians(name) == []
-    fisher.clear()
-    assert list(fisher.token_weights(name)) == [1] * 8
 
 
 def test_output_hessians_cover_each_matrix_in_bands_and_sum_over_passes(tmp_path):
@@ -33,7 +27,7 @@ def test_output_hessians_cover_each_matrix_in_bands_and_sum_over_passes(tmp_path
     q, k = (rng.standard_normal((2, 900, rows), np.float32) for rows in (600, 40))
     q[..., 513] += 3 * q[..., 599]
     for half in range(2):
-        fisher.observe([trace(names, range(900), 0, [q[half], k[half]])], np.arange(900) + 900 * half)
+        fisher.observe([trace(names, range(900), [q[half], k[half]])])
     assert [len(band.order) for name in names for band in fisher.output_hessians(name)] == [512, 88, 40]
     band = fisher.output_hessians(names[0])[1]
     inverse, last = np.linalg.inv(band.upper), q.reshape(1800, 600)[:, 512 + band.order]
