@@ -47,3 +47,6 @@ quality --plot "$here/../docs/divergence.png"
 quality --sides bundled --presets Q2_K,Q4_0,Q4_K_M
 for text in code languages; do quality --sides llama.cpp,tuned,best --text "$data/$text.txt" --chunks 4; done
 python "$here/techniques.py" --calibration "$data/calibration.txt" --text "$data/wiki.test.raw"
+python "$here/type_speeds.py" --programs "${peers[0]#*=}"
+python "$here/defaults.py" $granite --programs "${peers[0]#*=}" --work "$work/defaults" --calibration "$data/calibration.txt" \
+    --text "$data/wiki.test.raw" 12 --text "$data/code.txt" 4 --text "$data/languages.txt" 4

@@ -1,11 +1,13 @@
 """Runs programs as their users do, and reads llama-perplexity's output."""
 
+import json
 import os
 import re
 import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -34,6 +36,15 @@ def run(*command: object, check: bool = True) -> Run:
     return Run(seconds, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3), output, process.returncode)
 
 
+def made(path: Path, make: Callable[[Path], object]) -> Path:
+    """Unless it is there, `make` writes it, to the path that it is given."""
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        make(unfinished := path.with_name("draft-" + path.name))
+        unfinished.replace(path)
+    return path
+
+
 def peer(argument: str) -> tuple[str, Path]:
     """NAME=FOLDER, where the folder holds llama-quantize and its siblings."""
     name, _, folder = argument.partition("=")
@@ -52,3 +63,10 @@ def divergence(programs: Path, model: Path, logits: Path, threads: int) -> float
     while True:  # it may exit before its log thread has printed the summary
         if found := re.search(r"Mean +KLD: +(\S+)", run(programs / "llama-perplexity", "-m", model, *options).output):
             return float(found[1])
+
+
+def rates(programs: Path, model: Path, threads: int) -> list[float]:
+    """Tokens a second, in a prompt and in generation: the best of three runs of llama-bench."""
+    options = ("-t", threads, "-p", 64, "-n", 16, "-r", 3, "--no-warmup", "-o", "jsonl")
+    lines = run(programs / "llama-bench", "-m", model, *options).output.splitlines()
+    return [max(json.loads(line)["samples_ts"]) for line in lines if line.startswith("{")]

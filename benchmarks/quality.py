@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
-from peers import GGUFSMITH, divergence, run, save_logits
+from peers import GGUFSMITH, divergence, made, run, save_logits
 
 import ggufsmith
 from ggufsmith.display import table
@@ -35,15 +35,6 @@ length = ("--chunks", 64, "-c", 512)
 judged = f"{args.text.stem}-{args.chunks}"
 
 
-def made(path, make):
-    """`make` writes to the path that it is given."""
-    if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
-        make(unfinished := path.with_name("draft-" + path.name))
-        unfinished.replace(path)
-    return path
-
-
 def quantize(base, side, files):
     if side == PEER:
         collect = (args.programs / "llama-imatrix", "-m", base, "-f", args.calibration, *length, "-t", args.threads)
@@ -58,6 +49,7 @@ def quantize(base, side, files):
             ",".join(missing),
             *effort,
             *length,
+            "--for-gpu",
             "--eval-chunks",
             1,
             "--max-kld",
@@ -120,8 +112,8 @@ rows = [
     [*case, f"{results[*case, PEER]['kld']:.4f}", *(f"{r[case]:.2f}" if case in r else "" for r in ratios)]
     for case in cases
 ]
-for model in [*sorted({model for model, _ in cases}), "All"]:
-    groups = [[r[m, preset] for m, preset in r if model in (m, "All") and preset in PRESETS.split(",")] for r in ratios]
+for model in sorted({model for model, _ in cases} - {"gpt2"}):
+    groups = [[r[m, preset] for m, preset in r if m == model and preset in PRESETS.split(",")] for r in ratios]
     rows.append([model, "Geometric mean", "", *(f"{geometric_mean(group):.2f}" if group else "" for group in groups)])
 print(table(["Model", "Preset", *SIDES], rows))
 if args.plot:

@@ -1,12 +1,11 @@
 """What a weight of each type costs in llama.cpp on the CPU, as the table of `quant/planning/speed.py`."""
 
 import argparse
-import json
 import tempfile
 from pathlib import Path
 
 from layers import write_checkpoint
-from peers import run
+from peers import rates
 
 import ggufsmith
 from ggufsmith.core.model import Type
@@ -26,8 +25,5 @@ with tempfile.TemporaryDirectory() as scratch:
     weights = read_gguf(source).parameters
     for type in (*FORMATS, Type.F16, Type.BF16, Type.F32):
         file = ggufsmith.quantize(source, "F32", folder / "file.gguf", imatrix=imatrix, tensor_type=f"blk={type.name}")
-        options = ("-t", args.threads, "-p", 64, "-n", 16, "-r", 3, "--no-warmup", "-o", "jsonl")
-        output = run(args.programs / "llama-bench", "-m", file.path, *options).output
-        tests = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
-        prompt, generation = (1e12 / weights / max(test["samples_ts"]) for test in tests)
+        prompt, generation = (1e12 / weights / rate for rate in rates(args.programs, file.path, args.threads))
         print(f"    Type.{type.name}: Times({generation:.1f}, {prompt:.1f}),", flush=True)

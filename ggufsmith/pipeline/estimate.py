@@ -25,6 +25,7 @@ _PER_WEIGHT = 500
 _PER_TUNED_WEIGHT = 6000
 _PER_READ = 30  # for one step of generation
 _LATTICE_FACTOR = 3
+_FACTORINGS = 2.5  # of each Hessian, to choose its damping
 _SHARE_OF_KERNEL = 0.8  # of a lone product's speed, that a whole pass reaches
 _BACKWARD = 5  # what the backward pass costs, in forward ones
 
@@ -59,7 +60,7 @@ def estimate_release(
 
     work = tokens * (calibrated * (bool(guided) + 1.1 * tuned) + 0.95 * tuned * costs.active_squares)
     work += eval_tokens * (costs.active_weights + costs.head_weights / 2) * (1 + 0.8 * len(presets))
-    work += tuned * costs.cubes
+    work += tuned * _FACTORINGS * costs.cubes
     if own_tokens:
         work += own_tokens * (costs.active_weights + costs.head_weights) + ANSWER_TOKENS * _PER_READ * costs.all_weights
     if uses_gradients:

@@ -34,9 +34,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_FOLD_CHUNKS = 8
-_FOLD_CONTEXT = 64
-
 
 def find_effort(name: str) -> str:
     if name.lower() not in EFFORTS:
@@ -82,7 +79,7 @@ class Job:
                 yield finished
             self.saved.forget_layers()
         for name, file in plain.items():
-            model = self._rounded(file) if EFFORT_KEY in file.keys else self._folded(file)
+            model = self._folded(file) or self._rounded(file)
             yield {name: Writer(self._shards(name, model, limit)).write(file.preset.name)}
 
     @cached_property
@@ -114,18 +111,17 @@ class Job:
     def _rounded(self, file: Design) -> Model:
         return with_types(self.model, file.plan, file.keys, self.importance if EFFORT_KEY in file.keys else None)
 
-    def _folded(self, file: Design) -> Model:
-        """A file that takes no calibration. The bundled text decides its fold, so that no option changes its bytes."""
-        if self.folds and file.plan.get(EMBEDDING) == Type.Q8_0:
-            from ggufsmith.tuning.embedding import Embedding, is_tied
+    def _folded(self, file: Design) -> Model | None:
+        """A Q8_0 file, if a fold pays. The bundled text decides that, so that no option changes its bytes."""
+        if not self.folds or EFFORT_KEY in file.keys or file.plan.get(EMBEDDING) != Type.Q8_0:
+            return None
+        from ggufsmith.tuning.embedding import Embedding, is_tied
 
-            if is_tied(self.model) and self.model.tensors[EMBEDDING].type not in FORMATS:
-                embedding = Embedding(
-                    self.model, chunks_for(self.model, CALIBRATION_TEXT, _FOLD_CONTEXT, _FOLD_CHUNKS), 0
-                )
-                if folded := embedding.plainly_folded(Type.Q8_0):
-                    return replace(file, keys=file.keys | {FOLDED: True}).applied_to(folded)
-        return self._rounded(file)
+        if not is_tied(self.model) or self.model.tensors[EMBEDDING].type in FORMATS:
+            return None
+        chunks = chunks_for(self.model, CALIBRATION_TEXT, context=None, count=1)
+        folded = Embedding(self.model, chunks, 0).plainly_folded(Type.Q8_0)
+        return folded and replace(file, keys=file.keys | {FOLDED: True}).applied_to(folded)
 
     def _without_gain(
         self, files: Mapping[str, Design], unfinished_files: Mapping[str, list[Path]]
@@ -158,7 +154,7 @@ class Job:
 
     @property
     def _datasets(self) -> list[str]:
-        return [self.dataset + " and the model's own text" * bool(self.own_tokens)]
+        return [f"{self.dataset} and the model's own text" if self.own_tokens else self.dataset]
 
     @cached_property
     def _losses(self) -> Losses:

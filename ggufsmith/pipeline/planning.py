@@ -2,12 +2,9 @@
 
 from bisect import bisect
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
-
-import numpy as np
-from numpy.typing import NDArray
 
 from ggufsmith.core.errors import InputError
 from ggufsmith.core.gguf_format import alignment_of, padded
@@ -18,7 +15,7 @@ from ggufsmith.defaults import Effort
 from ggufsmith.quant.planning.allocation import Option, allocate
 from ggufsmith.quant.planning.presets import PRESETS, Plan, Preset, plan_types
 from ggufsmith.quant.planning.roles import FOR_TRAINED_WEIGHTS, candidate_types, is_native, is_quantizable
-from ggufsmith.quant.planning.speed import SLOWEST, Times, times_of
+from ggufsmith.quant.planning.speed import time_limits, times_of
 from ggufsmith.quant.tensors import with_types
 
 _ORDINARY = [preset for preset in PRESETS.values() if (preset.stacks or preset.base) not in FOR_TRAINED_WEIGHTS]
@@ -121,8 +118,10 @@ def _allocated(
     if limit < smallest and request.has_limit:
         bpw = 8 * (smallest - header) / model.parameters
         raise InputError(f"{model.source}: the smallest possible file is {smallest} bytes ({bpw:.3f} bits per weight)")
+    from ggufsmith.runtime.passes.costs import weights_met
+
     measured = losses()
-    weights = _weights_met(model)
+    weights = weights_met(model)
     options = {
         name: [Option(size, measured[name][t], t, times_of(t, weights[name])) for t, size in row.items()]
         for name, row in sizes.items()
@@ -130,10 +129,9 @@ def _allocated(
     budget = max(limit, smallest) - rest
     if request.for_gpu:
         return allocate(options, budget)
-    peers = _neighbours(model, limit - header) if request.has_limit else [start.plan]
-    peer_times = np.max([_times(plan, weights) for plan in peers], axis=0)
-    fixed_times = _times({name: t for name, t in start.plan.items() if name not in sizes}, weights)
-    return allocate(options, budget, Times(*np.maximum(peer_times / SLOWEST - fixed_times, 1)))
+    presets = _neighbours(model, limit - header) if request.has_limit else [start.plan]
+    fixed = {name: type for name, type in start.plan.items() if name not in sizes}
+    return allocate(options, budget, time_limits(presets, fixed, weights))
 
 
 def _neighbours(model: Model, size: int) -> list[Plan]:
@@ -141,22 +139,3 @@ def _neighbours(model: Model, size: int) -> list[Plan]:
     plans = sorted((plan_types(model, preset, True) for preset in _ORDINARY), key=partial(tensor_bytes, model))
     over = bisect(plans, size, key=partial(tensor_bytes, model))
     return plans[max(0, over - 1) : over + 1]
-
-
-def _weights_met(model: Model) -> defaultdict[str, Times]:
-    """How many of each tensor's weights multiply a token. Of a prompt, only the last token needs logits."""
-    from ggufsmith.runtime.architectures import network_for
-    from ggufsmith.runtime.modules.linear import Linear
-
-    network = network_for(model)
-    met = defaultdict[str, Times](lambda: Times(0, 0))
-    for linear in (linear for layer in network.layers for linear in layer.all_of(Linear)):
-        weights = linear.active * linear.weight.size // linear.weight.matrices
-        met[linear.name] = Times(weights, weights)
-    if output := network.head.output:
-        met[output.name] = Times(output.weight.size, 0)
-    return met
-
-
-def _times(plan: Plan, weights: Mapping[str, Times]) -> NDArray[np.float64]:
-    return sum((np.array(times_of(t, weights[name])) for name, t in plan.items() if any(weights[name])), np.zeros(2))

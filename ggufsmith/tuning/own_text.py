@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-import psutil
 
 from ggufsmith.core.files import read_text
 from ggufsmith.core.model import Ints, Model
@@ -16,10 +15,9 @@ from ggufsmith.data import CALIBRATION_TEXT, PROMPTS
 from ggufsmith.defaults import CALIBRATION_TOKENS, LONG_CONTEXT
 from ggufsmith.runtime.architectures import context_length, generates, network_for
 from ggufsmith.runtime.chat.prompts import Prompter
-from ggufsmith.runtime.generation.batched import continuations
+from ggufsmith.runtime.generation.batched import continuations, is_bound_by_disk
 from ggufsmith.runtime.generation.sampling import Sampling
 from ggufsmith.runtime.modules.linear import Linear
-from ggufsmith.runtime.passes.costs import Costs
 from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
@@ -28,7 +26,6 @@ ANSWER_TOKENS = 160  # each is one more reading of all the weights
 _TOKENS_PER_COLUMN = 10
 _RAREST_SHARE = 0.5  # of an even share of the tokens, that a rare expert is taken to get
 _LEAST_TOKENS = 3 * LONG_CONTEXT
-_SPARSE = 4  # times its active weights
 _SAMPLING = Sampling(temp=1.0, top_k=200, top_p=1.0, min_p=0.0, frequency_penalty=0.1)
 
 
@@ -50,7 +47,7 @@ def own_tokens(model: Model, bundled: Ints, most_chunks: int | None) -> int:
     else:
         wanted = most_chunks * bundled.shape[1]
     chunks = max(0, wanted - bundled.size) // bundled.shape[1]
-    if chunks and _is_bound_by_disk(model):
+    if chunks and is_bound_by_disk(model):
         log.warning("%s: it is too large for this machine to write its own calibration text", model.source)
         return 0
     return int(chunks * bundled.shape[1])
@@ -64,13 +61,6 @@ def _hungriest(model: Model) -> int:
         return linear.weight.columns / share
 
     return int(max(tokens(linear) for layer in network_for(model).layers for linear in layer.all_of(Linear)))
-
-
-def _is_bound_by_disk(model: Model) -> bool:
-    """A sparse model that the memory cannot hold would take far longer to read for each token than to tune."""
-    size = sum(tensor.nbytes for tensor in model.tensors.values())
-    costs = Costs.of(model)
-    return size > psutil.virtual_memory().total and costs.all_weights > _SPARSE * costs.active_weights
 
 
 def write_text(model: Model, tokens: int) -> str:

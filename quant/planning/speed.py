@@ -1,8 +1,13 @@
 """How fast llama.cpp runs each type on a CPU. `benchmarks/type_speeds.py` measures it; only the ratios matter."""
 
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ggufsmith.core.model import Type
+from ggufsmith.quant.planning.presets import Plan
 
 
 class Times(NamedTuple):
@@ -13,7 +18,7 @@ class Times(NamedTuple):
 
 
 # The least speeds, as shares of a preset's. They leave a margin over the 0.9 and 0.8 that are promised.
-SLOWEST = Times(0.94, 0.85)
+_SLOWEST = Times(0.94, 0.85)
 
 # Picoseconds for each weight, on two Zen 3 cores with AVX2, in llama.cpp of August 2026.
 _PER_WEIGHT = {
@@ -49,3 +54,13 @@ def times_of(type: Type, weights: Times) -> Times:
     """Of a tensor of which a token meets so many weights."""
     each = _PER_WEIGHT[type]
     return Times(each.generation * weights.generation, each.prompt * weights.prompt)
+
+
+def time_limits(presets: Iterable[Plan], fixed: Plan, weights: Mapping[str, Times]) -> Times:
+    """What the tensors that are not `fixed` may take, to keep up with the slowest of these plans."""
+
+    def total(plan: Plan) -> NDArray[np.float64]:
+        return sum((np.array(times_of(plan[name], weights[name])) for name in plan if any(weights[name])), np.zeros(2))
+
+    slowest = np.max([total(plan | fixed) for plan in presets], axis=0)
+    return Times(*(slowest / _SLOWEST - total(fixed)))

@@ -16,12 +16,13 @@ from ggufsmith.defaults import LONG_CONTEXT
 from ggufsmith.runtime.architectures import context_length, network_for
 from ggufsmith.runtime.chat.prompts import Prompter
 from ggufsmith.runtime.evaluation.metrics import Evaluation, state_scores
-from ggufsmith.runtime.generation.batched import continuations
+from ggufsmith.runtime.generation.batched import continuations, is_bound_by_disk
 from ggufsmith.runtime.generation.sampling import Sampling
 from ggufsmith.runtime.network import Network
 from ggufsmith.runtime.passes.sequences import Tree, passes_of
 
 GREEDY_TOKENS = 32
+KINDS_TOKENS = 9000  # about, in all the passages
 _UNSCORED = 8  # tokens at a passage's start
 _LONG_SCORED = 512  # tokens at the end of the long text
 _GREEDY = "greedy"
@@ -98,7 +99,8 @@ def _chats(prompter: Prompter, book: dict[str, Any]) -> Iterator[_Passage]:
 
 def _greedy(base: Model, prompter: Prompter, book: dict[str, Any]) -> Iterator[_Passage]:
     prompts = [*map(prompter.opening, book["openings"]), *map(prompter.question, book["questions"])]
-    if prompts := [prompt for prompt in prompts if 0 < len(prompt) <= context_length(base) - GREEDY_TOKENS]:
+    prompts = [prompt for prompt in prompts if 0 < len(prompt) <= context_length(base) - GREEDY_TOKENS]
+    if prompts and not is_bound_by_disk(base):
         answers = continuations(base, prompts, GREEDY_TOKENS, Sampling(0), prompter.tokenizer.stops.__contains__)
         yield from (_Passage(_GREEDY, a + b, len(a)) for a, b in zip(prompts, answers, strict=True))
 

@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any, cast
 
 import numpy as np
+import psutil
 
 from ggufsmith.core.errors import InputError
 from ggufsmith.core.memory import available_memory
@@ -21,12 +22,14 @@ from ggufsmith.runtime.generation.sampling import Sampler, Sampling
 from ggufsmith.runtime.modules.batch import Batch
 from ggufsmith.runtime.modules.linear import Linear
 from ggufsmith.runtime.network import Network
+from ggufsmith.runtime.passes.costs import Costs
 from ggufsmith.runtime.passes.layers import batch_tokens, drive, output_head
 from ggufsmith.runtime.passes.weights import HELD_WEIGHTS, Weights
 
 _MOST_ROWS = 512  # more would make no step cheaper for each token
 _CACHE_SHARE = 0.4  # of the free memory
 _WEIGHT_SHARE = 0.35  # of it, for layers that stay packed from step to step
+_SPARSE = 4  # times its active weights
 
 # The operations that mix a sequence's tokens, and how many of their first arguments have a row for each token.
 _MIXERS = {"attend": 3, "convolve": 1, "delta_rule": 5, "wkv": 4}
@@ -107,6 +110,13 @@ class _Stepper:
         ids = [token for row in rows for token in row.tokens[row.cached :]]
         over = Sequences.of((row.segment for row in rows), rows[0].cache)
         return self._network.embed(cast(Backend, _SideBySide(rows)), np.array([ids]), over)
+
+
+def is_bound_by_disk(model: Model) -> bool:
+    """A sparse model that the memory cannot hold takes far longer to read for each step than to run on a whole text."""
+    size = sum(tensor.nbytes for tensor in model.tensors.values())
+    costs = Costs.of(model)
+    return size > psutil.virtual_memory().total and costs.all_weights > _SPARSE * costs.active_weights
 
 
 def continuations(

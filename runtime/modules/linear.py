@@ -34,6 +34,10 @@ class Linear(Module):
     active: int = 1  # how many of its matrices a token meets
     is_transposed: bool = False  # it takes gradients back
 
+    @property
+    def active_weights(self) -> int:
+        return self.active * self.weight.size // self.weight.matrices
+
     def matrices(self) -> Iterator[tuple["Linear", int]]:
         return ((self, index) for index in range(self.weight.matrices))
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from ggufsmith.core.model import Model
+from ggufsmith.quant.planning.speed import Times
 from ggufsmith.runtime.architectures import network_for
 from ggufsmith.runtime.modules.attention import Attention
 from ggufsmith.runtime.modules.linear import Linear
@@ -37,9 +38,7 @@ class Costs:
         predictors = [predictor.layer for predictor in network.predictors]
         layers = [list(layer.all_of(Linear)) for layer in (*network.layers, *predictors)]
         linears = [linear for layer in layers for linear in layer]
-        active = [
-            sum(linear.active * linear.weight.size // linear.weight.matrices for linear in layer) for layer in layers
-        ]
+        active = [sum(linear.active_weights for linear in layer) for layer in layers]
         lent = sum(module.footprint.cached for module in network.all_of(Attention) if module.sharing == "lends")
         return Costs(
             layers=len(network.layers),
@@ -72,6 +71,17 @@ class Costs:
         """Bytes, apart from activations, with this many matrices being fitted side by side."""
         fitting = 4 * self.widest_input * (6 * self.widest_input + 8 * self.width)
         return _PROGRAM + 3 * self.layer_weights + 2 * self.head_weights + at_once * fitting
+
+
+def weights_met(model: Model) -> dict[str, Times]:
+    """How many of each tensor's weights multiply a token. Of a prompt, only the last token needs logits."""
+    network = network_for(model)
+    met = dict.fromkeys(model.tensors, Times(0, 0))
+    for linear in (linear for layer in network.layers for linear in layer.all_of(Linear)):
+        met[linear.name] = Times(linear.active_weights, linear.active_weights)
+    if output := network.head.output:
+        met[output.name] = Times(output.weight.size, 0)
+    return met
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,9 @@ import pytest
 from scipy.optimize import LinearConstraint, milp
 
 from ggufsmith.core.model import Type
+from ggufsmith.quant.formats.table import FORMATS
 from ggufsmith.quant.planning.allocation import Option, allocate
-from ggufsmith.quant.planning.speed import Times, times_of
+from ggufsmith.quant.planning.speed import Times, time_limits, times_of
 
 BITS = {Type.Q2_K: 2.6, Type.IQ3_XXS: 3.1, Type.Q3_K: 3.4, Type.IQ4_XS: 4.25, Type.Q4_K: 4.5, Type.Q5_K: 5.5}
 BITS |= {Type.Q6_K: 6.6, Type.Q8_0: 8.5}
@@ -47,3 +48,12 @@ def test_limits_that_nothing_meets_give_the_quickest_that_fits():
     options = problem(0)
     budget = sum(row[0].bytes for row in options.values())
     assert set(allocate(options, budget, Times(1, 1)).values()) == {Type.Q2_K}
+
+
+def test_every_type_has_a_speed():
+    assert all(min(times_of(type, Times(1, 1))) > 0 for type in (*FORMATS, Type.F16, Type.BF16, Type.F32))
+
+
+def test_a_slow_type_that_the_user_fixed_takes_no_time_from_the_other_tensors():
+    weights, preset = dict.fromkeys("ab", Times(1, 1)), dict.fromkeys("ab", Type.Q4_K)
+    assert (np.array(time_limits([preset], {"a": Type.IQ3_S}, weights)) > times_of(Type.Q4_K, weights["b"])).all()

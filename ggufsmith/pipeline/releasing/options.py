@@ -43,6 +43,10 @@ class Options:
     device: str
 
     @property
+    def measures_kinds(self) -> bool:
+        return self.eval_chunks is None
+
+    @property
     def inputs(self) -> list[Path]:
         return [path for path in (self.text, self.imatrix, self.recipe, self.eval_text) if path]
 

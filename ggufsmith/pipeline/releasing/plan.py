@@ -37,6 +37,7 @@ from ggufsmith.quant.planning.presets import PRESETS
 from ggufsmith.quant.planning.recipe import apply_rules
 from ggufsmith.quant.rounding.imatrix import Imatrix
 from ggufsmith.quant.rounding.imatrix_files import read_imatrix
+from ggufsmith.runtime.evaluation.kinds import KINDS_TOKENS
 from ggufsmith.source import calibration_chunks, evaluation_chunks, plain_name
 from ggufsmith.tuning.own_text import own_tokens
 
@@ -102,8 +103,8 @@ class Plan:
             return None
         tokens = 0 if self.chunks is None else self.chunks.size
         own = self.calibration.own_tokens
-        effort = self.options.effort
-        return estimate_release(self.subject.model, presets, effort, tokens, own, self.eval_chunks.size)
+        evaluated = self.eval_chunks.size + KINDS_TOKENS * self.options.measures_kinds
+        return estimate_release(self.subject.model, presets, self.options.effort, tokens, own, evaluated)
 
     def dry_run(self) -> DryRun:
         outlines = [(step, *_outline(self.subject, step)) for step in self.steps]

@@ -15,7 +15,7 @@ def validate(plan: Plan, folder: Folder) -> None:
     due = [step for step in plan.steps if step.action != "keep"]
     original = plan.subject.original.source
     imatrix = cache(partial(shipped_imatrix, folder))
-    kinds = plan.options.eval_chunks is None
+    kinds = plan.options.measures_kinds
     for max_kld in dict.fromkeys(step.validation.max_kld for step in due):
         steps = [step for step in due if step.validation.max_kld == max_kld]
         files = [_due_file(step, folder) for step in steps]
