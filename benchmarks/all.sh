@@ -49,4 +49,4 @@ for text in code languages; do quality --sides llama.cpp,tuned,best --text "$dat
 python "$here/techniques.py" --calibration "$data/calibration.txt" --text "$data/wiki.test.raw"
 python "$here/type_speeds.py" --programs "${peers[0]#*=}"
 python "$here/defaults.py" $granite --programs "${peers[0]#*=}" --work "$work/defaults" --calibration "$data/calibration.txt" \
-    --text "$data/wiki.test.raw" 12 --text "$data/code.txt" 4 --text "$data/languages.txt" 4
+    --text "$data/wiki.test.raw" 8 --text "$data/code.txt" 4 --text "$data/languages.txt" 4

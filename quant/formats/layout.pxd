@@ -5,7 +5,9 @@ from libc.string cimport memcpy, memset
 from ggufsmith.core.simd cimport (
     LANES, from_bits, from_half, if_less, look_up, multiply_add, splat, splat_bits, store, to_float, transpose, vf, vi,
 )
-from ggufsmith.quant.formats.points cimport Points, code_at, name_points, name_trits, read_points, spell_points, spell_trits
+from ggufsmith.quant.formats.points cimport (
+    Points, code_at, name_points, name_trits, read_points, spell_points, spell_trits,
+)
 
 
 cdef enum:

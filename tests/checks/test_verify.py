@@ -5,6 +5,7 @@ import pytest
 from click.testing import CliRunner
 
 import ggufsmith
+import layouts
 from checkpoints import MODELS
 from ggufsmith.cli import main
 from ggufsmith.convertor.weights.reshape import scaled
@@ -22,7 +23,7 @@ def test_every_conversion_verifies(programs, checkpoint, converted, name):
     result = ggufsmith.verify(converted(name), checkpoint(name), llama_cpp=programs)
     failed = {check.name for check in result.checks if check.status == "failed"}
     assert failed - {"quality"} == {"pairs"} if name == "bert-reranker" else not failed
-    has_class = MODELS[name] and not MODELS[name].layout
+    has_class = MODELS[name] and MODELS[name].layout in (None, layouts.mxfp4)
     assert {c.name: c.status for c in result.checks}["logits"] == ("passed" if has_class else "skipped")
 
 

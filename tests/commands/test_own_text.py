@@ -67,6 +67,7 @@ def test_the_text_is_sized_by_the_widest_input_and_the_experts_within_a_cap(conv
 def test_a_release_ships_the_text_and_adds_a_preset_without_writing_it_again(
     chat_model, tmp_path, short_bundle, monkeypatch, effort
 ):
+    monkeypatch.setattr("ggufsmith.checks.smoke.QUESTIONS", ())  # random weights stop only by chance
     options = {"effort": effort, "context": 64}
     alone = ggufsmith.quantize(chat_model, "Q5_0", tmp_path / "alone.gguf", **options)
     folder = tmp_path / "release"
@@ -98,3 +99,15 @@ def test_a_model_with_few_positions_writes_within_them(converted, tmp_path, shor
     write_gguf(with_keys(converted("llama"), **{"llama.context_length": 32}), short := tmp_path / "short.gguf")
     (file,) = ggufsmith.release(short, "Q4_0", tmp_path / "release", context=32, **CHECKS).files
     assert (file.passed, file.own_text.tokens > 1500) == (True, True)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "gemma4-e"])
+def test_the_text_is_written_and_the_kinds_measured_on_the_other_back_end(converted, tmp_path, short_bundle, name):
+    options = {"context": 64, "device": "torch"}
+    file = ggufsmith.quantize(converted(name), "Q5_0", tmp_path / "file.gguf", effort="tuned", **options)
+    ours, theirs = (
+        ggufsmith.evaluate(file.path, base=converted(name), chunks=1, kinds=True, device=device).kinds
+        for device in ("cpu", "torch")
+    )
+    assert "own text" in read_gguf(file.path).metadata["quantize.imatrix.dataset"]
+    assert theirs == pytest.approx(ours, rel=0.3)  # only our kernels round the activations

@@ -5,8 +5,9 @@ import pytest
 from scipy.special import expit, log_softmax, softmax
 
 from ggufsmith.core.model import Tensor, Type
+from ggufsmith.quant.formats import codec
 from ggufsmith.quant.formats.codec import FLOAT_TYPES, decode, encode
-from ggufsmith.quant.formats.table import FORMATS, codec
+from ggufsmith.quant.formats.table import FORMATS
 from ggufsmith.runtime.backends import cpu
 from ggufsmith.runtime.backends.cpu import scores as scoring
 from ggufsmith.runtime.backends.cpu.resident import pack_resident

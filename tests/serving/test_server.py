@@ -200,3 +200,11 @@ def test_a_tool_call_s_arguments_reach_the_template_parsed(converted, tmp_path):
         assert ask('{"city": "Ulan Bator"}').usage.prompt_tokens == len(ggufsmith.tokenize(file, text="Ulan Bator").ids)
         with pytest.raises(openai.BadRequestError, match="arguments are not JSON"):
             ask("{city")
+
+
+def test_a_recurrent_model_answers_as_if_afresh_when_a_prompt_goes_back(converted):
+    model, start = converted("qwen3.5-moe"), "The old bridge, not the weir, held the water back for many years, and "
+    with serving(model) as client:
+        for prompt in (start + "then it fell into the river", start + "so", start[:20], start + "so"):
+            served = client.completions.create(model="any", prompt=prompt, max_tokens=12, temperature=0)
+            assert served.choices[0].text == ggufsmith.run(model, prompt, max_tokens=12, temp=0).text

@@ -124,7 +124,7 @@ def delta_rule_back(
     q, k, v, log_decay, beta, key_of, const float[:, :, ::1] gradient, int head,
     float[:, :, ::1] at_q, float[:, :, ::1] at_k, float[:, :, ::1] at_v, float[:, ::1] at_decay, float[:, ::1] at_beta,
 ):
-    """Adds one head's gradients, for a sequence that starts from nothing. `at_q` and `at_k` have a row for each head."""
+    """Adds one head's gradients, for a sequence with no past. `at_q` and `at_k` have a row for each head."""
     cdef Delta d = read_delta(q, k, v, log_decay, beta, key_of)
     cdef Py_ssize_t size = d.key_size, span = size * STRIP_VECTORS, strip, column, t, i
     cdef Scratch scratch = Scratch(((d.rows + 2) * size + d.rows) * STRIP)

@@ -5,7 +5,7 @@ cdef void wkv_head(
     const float[:, :, ::1] r, const float[:, :, ::1] k, const float[:, :, ::1] v, const float[:, :, ::1] w,
     const float* bonus, Py_ssize_t head, float* decay, float[:, :, ::1] out,
 ) noexcept nogil:
-    """out = r · (state + bonus k v), then state = exp(-exp(w)) state + k v. The state follows `decay`, a scratch row."""
+    """out = r · (state + bonus k v), then state = exp(-exp(w)) state + k v. The state follows the scratch `decay`."""
     cdef int size = r.shape[2], panels = round_up(size, PANEL) // PANEL, panel, i, j, at
     cdef vf* state
     cdef vf values[PANEL_VECTORS]
