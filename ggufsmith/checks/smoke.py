@@ -21,8 +21,7 @@ from ggufsmith.runtime.generation.session import TooLarge
 QUESTIONS = ("What is the capital of France? Answer in one word.", "Say hello.", "What is 2 + 3? Answer briefly.")
 CITIES = ("Lisbon", "Tokyo", "Chicago")
 _CONTEXT = 2048
-_FIRST_LIMIT = 96
-_SOURCE_LIMIT = 384
+_LIMIT = 384  # tokens, which is enough for a model that reasons first
 
 
 @dataclass(frozen=True)
@@ -56,9 +55,7 @@ class SmokeTest:
             detail = f"it calls its tool for none of {len(CITIES)} questions, and its source does for each"
             return Check("smoke test", "failed", detail), with_call
         if not (stopped := sum(answer.stopped for answer in answers)):
-            return Check(
-                "smoke test", "skipped", f"the source does not stop within {_SOURCE_LIMIT} tokens either"
-            ), answers
+            return Check("smoke test", "skipped", f"the source does not stop within {_LIMIT} tokens either"), answers
         detail = f"{stopped} of {len(answers)} answers end on a stop token"
         if calls:
             detail += "; it calls a tool" if calls[-1][0] else "; it calls no tool, and its source does not always"
@@ -71,20 +68,20 @@ class SmokeTest:
 
     def _answers(self, file: Model) -> list[Answer]:
         ask = _asker(file)
-        results = {question: ask(question, _FIRST_LIMIT, 0) for question in QUESTIONS}
+        results = {question: ask(question, _LIMIT, 0) for question in QUESTIONS}
         if endless := [question for question, result in results.items() if result.finish != "token"]:
             del ask  # so that two models are never in memory at once
             self._measure_source([question for question in endless if question not in self._source_lengths])
             if limits := {question: 4 * n for question in endless if (n := self._source_lengths[question])}:
                 ask = _asker(file)  # greedy decoding may loop where sampling would not
-                results |= {q: ask(q, max(_SOURCE_LIMIT, limit), Sampling.temp) for q, limit in limits.items()}
+                results |= {q: ask(q, max(_LIMIT, limit), Sampling.temp) for q, limit in limits.items()}
         return [Answer(question, result.text, result.finish == "token") for question, result in results.items()]
 
     def _measure_source(self, questions: list[str]) -> None:
         ask = _asker(self._source) if questions else None
         for question in questions:
             assert ask is not None
-            result = ask(question, _SOURCE_LIMIT, 0)
+            result = ask(question, _LIMIT, 0)
             self._source_lengths[question] = len(result.ids) if result.finish == "token" else None
 
 
@@ -103,7 +100,7 @@ def _calls(model: Model, until: bool) -> list[tuple[bool, Answer]]:
         question = f"What is the weather in {city} right now?"
         if len(ids := prompter.question(question, tools=tools)) >= generator.context:
             return []
-        result = generator.complete(Prompt(ids, Sampling(0), _SOURCE_LIMIT))
+        result = generator.complete(Prompt(ids, Sampling(0), _LIMIT))
         text = prompter.tokenizer.decode(result.ids, special=True)
         stopped = result.finish == "token"
         is_call = stopped and bool(re.search(f"(?s){tools[0]['function']['name']}.*city.*{city}", text))
