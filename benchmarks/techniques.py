@@ -58,7 +58,7 @@ with use_machine(args.threads, "cpu"), tempfile.TemporaryDirectory() as scratch:
     model = weights_of(open_source(args.model, None), full_precision=True)
     files = []
     chunks = chunks_for(model, args.calibration, 512, 32)
-    request = Request(find_preset(args.preset))
+    request = Request(find_preset(args.preset), for_gpu=True)
     for index, (_, effort, _) in enumerate(TECHNIQUES):
         job = Job(model, effort, Saved(Path(scratch)), chunks)
         design = job.design(request)  # the rows of `best` share one backward pass, and so one allocation
