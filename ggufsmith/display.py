@@ -5,7 +5,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 
@@ -22,6 +22,12 @@ def without_controls(text: str) -> str:
 def size_text(size: int) -> str:
     scale, unit = next(((s, u) for s, u in ((1e9, "GB"), (1e6, "MB")) if size >= s), (1e3, "kB"))
     return f"{size / scale:.{2 if unit == 'GB' else 1}f} {unit}"
+
+
+def aligned(rows: Sequence[Mapping[str, str]]) -> tuple[list[str], list[list[str]]]:
+    """A table's header and cells, from rows that may each lack some columns."""
+    header = list({name: None for row in rows for name in row})
+    return header, [[row.get(name, "-") for name in header] for row in rows]
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:

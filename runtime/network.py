@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ggufsmith.core.errors import InputError
-from ggufsmith.core.model import Ints
+from ggufsmith.core.model import Floats, Ints
 from ggufsmith.runtime.backends.operations import Backend
 from ggufsmith.runtime.backends.sequences import Sequences
 from ggufsmith.runtime.modules.batch import Batch
@@ -55,6 +55,12 @@ class Network(Module):
     @property
     def footprints(self) -> list[Footprint]:
         return [module.footprint for layer in self.layers for module in layer.all_of(Module)]
+
+    def finite(self, logits: Floats) -> Floats:
+        """Refuses logits that no token can be drawn from."""
+        if not np.isfinite(logits).all():
+            raise InputError(f"{self.source}: the activations overflow, and the logits are not finite")
+        return logits
 
     def embed(
         self,

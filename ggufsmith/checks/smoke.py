@@ -43,28 +43,27 @@ class SmokeTest:
             return Check("smoke test", "skipped", "not a chat model"), []
         try:
             answers = self._answers(file)
-            calls = _calls(file, until=True)
-            has_lost_tools = bool(calls) and not calls[-1][0] and self._source_calls
+            is_call, tool_answer = _tool_call(file, until=True)
+            has_lost_tools = tool_answer and not is_call and self._source_calls
         except InputError as error:
             cause = "the model does not fit in memory" if isinstance(error, TooLarge) else str(error).partition(": ")[2]
             return Check("smoke test", "skipped", cause), []
         if endless := [a.question for a in answers if not a.stopped and self._source_lengths[a.question]]:
             return Check("smoke test", "failed", f"it does not stop on {endless[0]!r}, and its source does"), answers
-        with_call = answers + [answer for _, answer in calls[-1:]]
+        with_call = [*answers, tool_answer] if tool_answer else answers
         if has_lost_tools:
             detail = f"it calls its tool for none of {len(CITIES)} questions, and its source does for each"
             return Check("smoke test", "failed", detail), with_call
         if not (stopped := sum(answer.stopped for answer in answers)):
             return Check("smoke test", "skipped", f"the source does not stop within {_LIMIT} tokens either"), answers
         detail = f"{stopped} of {len(answers)} answers end on a stop token"
-        if calls:
-            detail += "; it calls a tool" if calls[-1][0] else "; it calls no tool, and its source does not always"
+        if tool_answer:
+            detail += "; it calls a tool" if is_call else "; it calls no tool, and its source does not always"
         return Check("smoke test", "passed", detail), with_call
 
     @cached_property
     def _source_calls(self) -> bool:
-        calls = _calls(self._source, until=False)
-        return bool(calls) and calls[-1][0]
+        return _tool_call(self._source, until=False)[0]
 
     def _answers(self, file: Model) -> list[Answer]:
         ask = _asker(file)
@@ -85,29 +84,27 @@ class SmokeTest:
             self._source_lengths[question] = len(result.ids) if result.finish == "token" else None
 
 
-def _calls(model: Model, until: bool) -> list[tuple[bool, Answer]]:
-    """Whether each answer calls the tool, up to the first for which that is `until`. Empty without tools.
+def _tool_call(model: Model, until: bool) -> tuple[bool, Answer | None]:
+    """Asks until an answer calls the tool, or until one does not. Gives the last answer, if there are tools.
 
     Families spell a call in many ways, but each has the tool's name, its parameter and the value, in that order.
     """
     tools = tomllib.loads(read_text(KINDS))["tools"]
     prompter = Prompter(model)
     if not prompter.takes(tools):
-        return []
+        return False, None
     generator = _generator(model)
-    calls = []
     for city in CITIES:
         question = f"What is the weather in {city} right now?"
         if len(ids := prompter.question(question, tools=tools)) >= generator.context:
-            return []
+            return False, None
         result = generator.complete(Prompt(ids, Sampling(0), _LIMIT))
         text = prompter.tokenizer.decode(result.ids, special=True)
         stopped = result.finish == "token"
         is_call = stopped and bool(re.search(f"(?s){tools[0]['function']['name']}.*city.*{city}", text))
-        calls.append((is_call, Answer(question, text, stopped)))
         if is_call == until:
             break
-    return calls
+    return is_call, Answer(question, text, stopped)
 
 
 def _generator(model: Model) -> Generator:

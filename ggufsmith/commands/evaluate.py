@@ -13,7 +13,7 @@ from ggufsmith.core.vocabulary import KEY
 from ggufsmith.core.writer import file_size
 from ggufsmith.data import EVALUATION_TEXT
 from ggufsmith.defaults import HELLASWAG_TASKS
-from ggufsmith.display import size_text, table
+from ggufsmith.display import aligned, size_text, table
 from ggufsmith.pipeline.machine import use_machine
 from ggufsmith.pipeline.output import bits_per_weight
 from ggufsmith.runtime.architectures import gives_logits
@@ -46,8 +46,7 @@ class Ranking:
             }
             for f in self.files
         ]
-        ranking = table(list(rows[0]), [list(row.values()) for row in rows])
-        return ranking + kinds_table("Model", [(file.model, file.result) for file in self.files])
+        return table(*aligned(rows)) + kinds_table("Model", [(file.model, file.result) for file in self.files])
 
 
 def evaluate(

@@ -9,7 +9,7 @@ from ggufsmith.checks.smoke import Answer
 from ggufsmith.core.files import sha256_of
 from ggufsmith.core.model import Ints
 from ggufsmith.defaults import EFFORTS
-from ggufsmith.display import printable, size_text, table
+from ggufsmith.display import aligned, printable, size_text, table
 from ggufsmith.runtime.evaluation.agreement import Agreement
 from ggufsmith.runtime.evaluation.metrics import Evaluation, kinds_table
 from ggufsmith.source import plain_name
@@ -256,12 +256,9 @@ class Report:
         return {name: sha for file in self.listed for name, sha in file.sha256.items()} | self.imatrix | self.texts
 
     def quality_table(self) -> str:
-        rows = [file.cells() for file in (self.source, *self.files)]
-        header = list({name: None for row in rows for name in row})
+        header, rows = aligned([file.cells() for file in (self.source, *self.files)])
         verdicts = ["source", *map(self._verdict, self.files)]
-        cells = [
-            [*(row.get(name, "-") for name in header), verdict] for row, verdict in zip(rows, verdicts, strict=True)
-        ]
+        cells = [[*row, verdict] for row, verdict in zip(rows, verdicts, strict=True)]
         return table([*header, "Checks"], cells) + kinds_table("Preset", [(f.preset, f.quality) for f in self.files])
 
     def failures(self) -> list[str]:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from ggufsmith.core.model import Floats, Ints, Model
 from ggufsmith.core.progress import Advance, progress
 from ggufsmith.core.threads import parallel_map, slices
-from ggufsmith.display import table
+from ggufsmith.display import aligned, table
 from ggufsmith.runtime.architectures import network_for
 from ggufsmith.runtime.backends.cpu.matrix import TOKEN_BLOCK
 from ggufsmith.runtime.backends.cpu.scores import divergence, log_softmax
@@ -68,8 +68,7 @@ def kinds_table(title: str, results: Iterable[tuple[str, object]]) -> str:
     rows = [
         {title: name, **found.kind_cells()} for name, found in results if isinstance(found, Evaluation) and found.kinds
     ]
-    header = list({name: None for row in rows for name in row})
-    return "\n\n" + table(header, [[row.get(name, "-") for name in header] for row in rows]) if rows else ""
+    return "\n\n" + table(*aligned(rows)) if rows else ""
 
 
 def measure(models: Sequence[Model], chunks: Ints) -> list[Evaluation]:

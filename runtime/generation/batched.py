@@ -8,7 +8,6 @@ from typing import Any, cast
 import numpy as np
 import psutil
 
-from ggufsmith.core.errors import InputError
 from ggufsmith.core.memory import available_memory
 from ggufsmith.core.model import Floats, Model
 from ggufsmith.core.progress import Advance, progress
@@ -23,7 +22,8 @@ from ggufsmith.runtime.modules.batch import Batch
 from ggufsmith.runtime.modules.linear import Linear
 from ggufsmith.runtime.network import Network
 from ggufsmith.runtime.passes.costs import Costs
-from ggufsmith.runtime.passes.layers import batch_tokens, drive, output_head
+from ggufsmith.runtime.passes.layers import batch_tokens, drive, output_head, run_layer
+from ggufsmith.runtime.passes.sequences import groups_of
 from ggufsmith.runtime.passes.weights import HELD_WEIGHTS, Weights
 
 _MOST_ROWS = 512  # more would make no step cheaper for each token
@@ -90,21 +90,17 @@ class _Stepper:
     def logits(self, rows: list[_Row]) -> Floats:
         """After each row's last token."""
         network = self._network
-        groups = _groups(rows, max(batch_tokens(network), len(rows)))
+        groups = groups_of(rows, lambda row: row.segment[0], max(batch_tokens(network), len(rows)))
         batches = list(map(self._batch, groups))
-        for index, layer in enumerate(network.layers):
-            if index < len(self._held):
-                weights = self._held[index]
-            else:
-                weights = Weights(layer.matrices(), HOST_BACKEND.get(), exact=False, is_shared=len(batches) > 1)
+        for layer, weights in zip(network.layers, self._held, strict=False):
             drive([layer.forward(batch) for batch in batches], weights, lambda _: None)
+        for layer in network.layers[len(self._held) :]:
+            run_layer(layer, batches, lambda _: None, exact=False)
         states = np.concatenate([network.head.states(batch) for batch in batches])
         logits = self._head(states[np.cumsum([row.segment[0] for row in rows]) - 1])
-        if not np.isfinite(logits).all():
-            raise InputError(f"{network.source}: the activations overflow, and the logits are not finite")
         for row in rows:
             row.cached = len(row.tokens)
-        return logits
+        return network.finite(logits)
 
     def _batch(self, rows: list[_Row]) -> Batch:
         ids = [token for row in rows for token in row.tokens[row.cached :]]
@@ -158,13 +154,3 @@ def _extend(stepper: _Stepper, rows: list[_Row], count: int, ends: Callable[[int
             parallel_map(pick, zip(running, stepper.logits(running), strict=True))
         running = [row for row in running if not ends(row.tokens[-1])]
         advance(len(rows))
-
-
-def _groups(rows: list[_Row], tokens: int) -> list[list[_Row]]:
-    """Runs of rows that have about so many new tokens."""
-    groups: dict[int, list[_Row]] = {}
-    before = 0
-    for row in rows:
-        groups.setdefault(before // tokens, []).append(row)
-        before += row.segment[0]
-    return list(groups.values())

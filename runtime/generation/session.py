@@ -90,9 +90,7 @@ class Session:
         assert head.output
         product = self._weights[head.output.name]
         logits = head.logits(lambda x: self._ops.get(product(self._ops.put(x), cell(0), self._cache)), states)
-        if not np.isfinite(logits).all():
-            raise InputError(f"{self._network.source}: the activations overflow, and the logits are not finite")
-        return logits
+        return self._network.finite(logits)
 
     def _cut(self, length: int) -> None:
         """To this many tokens, or to the last snapshot before that."""

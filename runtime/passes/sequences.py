@@ -1,13 +1,13 @@
 """Runs sequences of many lengths, packed side by side into batches."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ggufsmith.core.model import Floats
 from ggufsmith.core.progress import Advance
-from ggufsmith.core.threads import thread_count
+from ggufsmith.core.threads import Item, thread_count
 from ggufsmith.runtime.backends.choice import BACKEND
 from ggufsmith.runtime.backends.sequences import Sequences
 from ggufsmith.runtime.modules.batch import Batch
@@ -35,8 +35,8 @@ class Tree:
 def passes_of(network: Network, trees: Sequence[Tree], advance: Advance) -> Iterator[list[Floats]]:
     """The trees' final states, a pass at a time. Advances by one for each token in each layer."""
     size = batch_tokens(network)
-    for part in _groups(trees, max(PASS_TOKENS, size * thread_count())):
-        groups = list(_groups(part, size))
+    for part in groups_of(trees, _length, max(PASS_TOKENS, size * thread_count())):
+        groups = list(groups_of(part, _length, size))
         states = states_after(network, [_batch(network, group) for group in groups], advance)
         ends = [np.cumsum([len(tree.tokens) for tree in group[:-1]], dtype=int) for group in groups]
         yield [own for packed, cuts in zip(states, ends, strict=True) for own in np.split(packed, cuts)]
@@ -49,15 +49,20 @@ def _batch(network: Network, trees: list[Tree]) -> Batch:
     return network.embed(BACKEND.get(), ids, over, types)
 
 
-def _groups(trees: Sequence[Tree], tokens: int) -> Iterator[list[Tree]]:
-    group = list[Tree]()
+def groups_of(items: Sequence[Item], tokens_in: Callable[[Item], int], most: int) -> Iterator[list[Item]]:
+    """Runs of items with at most so many tokens, or one item that has more."""
+    group = list[Item]()
     size = 0
-    for tree in trees:
-        if group and size + len(tree.tokens) > tokens:
+    for item in items:
+        if group and size + tokens_in(item) > most:
             yield group
             group = []
             size = 0
-        group.append(tree)
-        size += len(tree.tokens)
+        group.append(item)
+        size += tokens_in(item)
     if group:
         yield group
+
+
+def _length(tree: Tree) -> int:
+    return len(tree.tokens)
