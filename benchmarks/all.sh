@@ -30,7 +30,6 @@ speed $granite --chunks 4 --jobs eval,eval:IQ2_M
 speed $gpt2 --chunks 64 --jobs quantize:IQ3_S,quantize:IQ2_M,quantize:IQ1_S
 speed $smol --chunks 8 --jobs imatrix,eval,eval:Q8_0,eval:Q4_K_M,generate:Q8_0
 speed $smol --chunks 4 --jobs release
-speed $smol --chunks 16 --jobs efforts:Q4_K_M
 speed HuggingFaceTB/SmolLM2-135M-Instruct --chunks 1 --context 4096 --jobs eval:Q8_0,hellaswag:Q8_0,hellaswag
 
 synthetic large && speed "$work/large" --jobs direct:Q4_K_M,convert
@@ -41,6 +40,17 @@ for name in $(cd "$here" && python -c 'from layers import MODELS; print(*MODELS)
 done
 synthetic deep --layers 60 --width 1024 --inner 2816
 (ulimit -d 780000; time ggufsmith release "$work/deep" -t Q4_K_M --chunks 8 --eval-chunks 2 -j 1 -o "$work/capped")
+
+layers() { [ -d "$work/$2" ] || python "$here/layers.py" "$1" "$work/$2" "${@:3}"; }
+layers smollm3-3b smollm3-layer num_hidden_layers=1
+layers qwen3.5-27b 27b-layer num_hidden_layers=1
+layers qwen3.5-27b 27b-hollow num_hidden_layers=64 vocab_size=248320 --hollow
+layers qwen3-235b 235b-part num_experts=32 num_experts_per_tok=2
+python "$here/cost.py" $granite --programs "${peers[0]#*=}"
+python "$here/cost.py" "$work/smollm3-layer" --programs "${peers[0]#*=}" --chunks 128
+python "$here/critical_path.py" "$work/27b-layer" --whole "$work/27b-hollow"
+python "$here/critical_path.py" "$work/235b-part"
+(ulimit -d 2400000; time ggufsmith release "$work/qwen3-235b" -t Q4_K_M --chunks 4 --eval-chunks 1 -o "$work/capped-moe")
 
 quality --models $gpt2 --presets IQ2_M,IQ3_XXS
 quality --plot "$here/../docs/divergence.png"

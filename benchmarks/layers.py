@@ -1,6 +1,9 @@
 """Writes a few layers of a published model, at its real sizes, with heavy-tailed weights and a tiny vocabulary."""
 
 import argparse
+import json
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import torch
@@ -36,14 +39,35 @@ MODELS = {
     "glm-4.7-flash": ("glm4_moe_lite", {"num_hidden_layers": 4}),
     # With 32 of its 256 experts, since llama.cpp maps a whole file and one full layer is 22 GB.
     "deepseek-v3": ("deepseek_v3", {"num_hidden_layers": 1, "first_k_dense_replace": 0, "n_routed_experts": 32}),
+    "qwen3-235b": ("qwen3_moe", {
+        "num_hidden_layers": 1, "hidden_size": 4096, "num_attention_heads": 64, "head_dim": 128,
+        "moe_intermediate_size": 1536,
+    }),
+    "granite-1b": ("granitemoe", {
+        "num_hidden_layers": 3, "hidden_size": 1024, "intermediate_size": 512, "num_attention_heads": 16,
+        "num_key_value_heads": 8, "num_local_experts": 32, "num_experts_per_tok": 8,
+    }),
     "smollm3-3b": ("smollm3", {"num_hidden_layers": 8}),
 }  # fmt: skip
 
 
-def write_checkpoint(name: str, folder: Path) -> None:
+def write_hollow(shapes: dict[str, torch.Size], path: Path) -> None:
+    ends = list(accumulate((2 * shape.numel() for shape in shapes.values()), initial=0))
+    places = zip(shapes.items(), pairwise(ends), strict=True)
+    header = json.dumps({key: {"dtype": "BF16", "shape": shape, "data_offsets": at} for (key, shape), at in places})
+    with path.open("wb") as file:
+        file.truncate(file.write(len(header).to_bytes(8, "little") + header.encode()) + ends[-1])
+
+
+def write_checkpoint(name: str, folder: Path, changes: Sequence[str] = (), hollow: bool = False) -> None:
     model_type, sizes = MODELS[name]
+    sizes = (
+        {"vocab_size": VOCABULARY}
+        | sizes
+        | {key: int(value) for key, value in (change.split("=") for change in changes)}
+    )
     ids = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 0)
-    config = transformers.AutoConfig.for_model(model_type, vocab_size=VOCABULARY, **ids, **sizes)
+    config = transformers.AutoConfig.for_model(model_type, **ids, **sizes)
     with torch.device("meta"):
         shapes = {
             key: value.shape
@@ -61,9 +85,11 @@ def write_checkpoint(name: str, folder: Path) -> None:
         return pool.repeat(shape.numel() // len(pool) + 1)[: shape.numel()].view(shape)
 
     config.save_pretrained(folder)
-    save_file(
-        {key: weights(key, shape) for key, shape in shapes.items()}, folder / "model.safetensors", {"format": "pt"}
-    )
+    path = folder / "model.safetensors"
+    if hollow:
+        write_hollow(shapes, path)
+    else:
+        save_file({key: weights(key, shape) for key, shape in shapes.items()}, path, {"format": "pt"})
     tokenizer = ByteLevelBPETokenizer()
     tokenizer.train([str(CALIBRATION_TEXT)], VOCABULARY, show_progress=False, special_tokens=["<|endoftext|>"])
     tokenizer.save(str(folder / "tokenizer.json"))
@@ -73,4 +99,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("name", choices=MODELS)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("changes", nargs="*", metavar="KEY=NUMBER", help="to its config, such as num_hidden_layers=1")
+    parser.add_argument("--hollow", action="store_true", help="all zeros, which take no disk: for a dry run")
     write_checkpoint(**vars(parser.parse_args()))

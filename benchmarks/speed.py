@@ -15,9 +15,9 @@ from timeit import timeit
 
 from peers import GGUFSMITH, Run, divergence, peer, run, save_logits
 
-from ggufsmith.convertor.location import locate
+from ggufsmith.convertor.location import fetch_weights, locate
 from ggufsmith.data import CALIBRATION_TEXT, EVALUATION_TEXT
-from ggufsmith.defaults import EFFORTS, RELEASE_PRESETS
+from ggufsmith.defaults import RELEASE_PRESETS
 from ggufsmith.pipeline.loading import load
 from ggufsmith.runtime.generation.generator import Prompt
 from ggufsmith.runtime.generation.sampling import Sampling
@@ -75,7 +75,8 @@ def compare(job, sides, note=lambda done: "", warm=()):
 
 
 def checkpoint():
-    return locate(args.model, id, weights=True).folder
+    fetch_weights(location := locate(args.model))
+    return location.folder
 
 
 def made(path, *command):
@@ -194,18 +195,6 @@ def job_release():
             sides[name].append((programs / "llama-quantize", "--imatrix", matrix, whole, out, preset, threads))
             sides[name].append(perplexity(programs, out, *judged, "--kl-divergence"))
     compare("release", sides)
-
-
-def job_efforts(preset):
-    matrix = out.with_name("matrix.gguf")
-    sides = {
-        first: [
-            collect(judge, model(), matrix),
-            (judge / "llama-quantize", "--imatrix", matrix, model(), out, preset, threads),
-        ]
-    }
-    sides |= {e: ours("quantize", model(), "-t", preset, *chunks, "--effort", e, "-o", out) for e in EFFORTS}
-    compare(f"imatrix and quantize {preset}", sides, warm=[model()])
 
 
 def served_overhead(file, tokens=32, pairs=30):

@@ -21,7 +21,7 @@ from ggufsmith.runtime.evaluation.metrics import measure
 from ggufsmith.runtime.modules import linear
 from ggufsmith.runtime.modules.linear import Site
 from ggufsmith.source import chunks_for, open_source, weights_of
-from ggufsmith.tuning import fisher, fitting, lockstep
+from ggufsmith.tuning import fisher, lessons
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--calibration", type=Path, required=True, help="its first 32 chunks are used")
@@ -42,9 +42,9 @@ TECHNIQUES = [
     ("Imatrix-weighted rounding", "fast", None),
     ("GPTQ", "tuned", None),
     ("Scales tried under GPTQ", "tuned", patch.object(gptq, "_trials", lambda *_: np.zeros((3, 4), "f"))),
-    ("Correction of earlier layers", "tuned", patch.object(fitting, "regress", lambda halves, _: 0 * halves[0])),
+    ("Correction of earlier layers", "tuned", patch.object(lessons, "regress", lambda halves, _: 0 * halves[0])),
     ("Correction of the residual stream", "tuned", patch.object(linear, "Site", as_any_other)),
-    ("Damping and steps from held-out tokens", "tuned", patch.object(lockstep, "_trial", lambda *_: None)),
+    ("Damping and steps from held-out tokens", "tuned", patch.object(lessons, "_tried", lambda *_: [])),
     ("Allocation of types", "best", None),
     ("Two-sided rounding", "best", patch.object(fisher.Fisher, "output_hessians", lambda *_: [])),
     (

@@ -1,7 +1,7 @@
 """A checkpoint as a lazy `Model`, whose tensors keep their source types."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -22,10 +22,12 @@ from ggufsmith.convertor.vocab.tokenizer import SourceTokenizer, read_tokenizer
 from ggufsmith.convertor.weights import adapter as peft
 from ggufsmith.convertor.weights import fp8
 from ggufsmith.convertor.weights.checkpoint import Checkpoint
-from ggufsmith.convertor.weights.files import weight_files
+from ggufsmith.convertor.weights.files import Stored, read_weights, weight_files
 from ggufsmith.convertor.weights.quantized import is_labelled, refuse_quantized
+from ggufsmith.convertor.weights.streamed import stream_weights
 from ggufsmith.core.errors import MALFORMED, InputError, blame
 from ggufsmith.core.files import read_json
+from ggufsmith.core.hub_ranges import Streamer
 from ggufsmith.core.model import Model, Tensor
 
 log = logging.getLogger(__name__)
@@ -57,11 +59,12 @@ class _Weights:
 
 
 def convert_checkpoint(
-    source: str, weights: bool = True, adapter_base: str | None = None, mtp: bool | None = None
+    source: str, weights: bool = True, adapter_base: str | None = None, mtp: bool | None = None, stream: bool = False
 ) -> Conversion:
     """`source` is a folder or a hub id. Without `weights`, none are read or downloaded.
 
     `mtp` keeps a multi-token prediction head or leaves it out. By default, it is kept if llama.cpp can load it.
+    With `stream`, weights that are only on the hub are read there.
     What the small files rule out is refused before any weights are downloaded.
     """
     location = base = locate(source)
@@ -84,10 +87,11 @@ def convert_checkpoint(
         if weights:
             read_tokenizer(source, folders, family, purpose, found.config)
     read = _Weights(prediction.settled(family, found.config, None, mtp))
+    is_streamed = stream and not base.has_weights
     if weights:
-        for place in dict.fromkeys((location, base)):
-            fetch_weights(place)
-        read = _read_weights(source, base.folder, found, purpose, adapter, mtp)
+        if adapter:
+            fetch_weights(location)
+        read = _read_weights(source, *_weight_files(base, is_streamed), found, purpose, adapter, mtp)
     tokenizer = read_tokenizer(source, folders, family, purpose, read.config)
     tensors = read.tensors
     answers = None
@@ -112,7 +116,7 @@ def convert_checkpoint(
         for difference in differences:
             log.warning("%s: %s", source, difference.text)
     small = (path for folder in folders.paths for pattern in SMALL_FILES for path in folder.glob(pattern))
-    model = Model(metadata, tensors, source, (*read.files, *small))
+    model = Model(metadata, tensors, source, (*read.files, *small), is_streamed)
     corrections = rope_corrections(found.config) | ({"vocab_size": read.base_rows} if read.base_rows else {})
     if not (family.is_encoder or is_causal(found.config)):
         corrections["is_causal"] = False
@@ -136,13 +140,27 @@ def _differences(found: Recognised, purpose: Purpose, config: Config) -> list[Di
     return own + rope_differences(config) + purpose.differences
 
 
+def _weight_files(location: Location, is_streamed: bool) -> tuple[list[Path], Iterable[Mapping[str, Stored]]]:
+    """Those that are on this machine, and each file's tensors."""
+    if is_streamed:
+        return [], stream_weights(Streamer(str(location.hub_id), str(location.revision)), location.folder)
+    fetch_weights(location)
+    files = [location.folder / name for name in weight_files(location.folder)]
+    return files, [read_weights(path) for path in files]
+
+
 def _read_weights(
-    source: str, folder: Path, found: Recognised, purpose: Purpose, adapter: Config | None, mtp: bool | None
+    source: str,
+    files: list[Path],
+    stored: Iterable[Mapping[str, Stored]],
+    found: Recognised,
+    purpose: Purpose,
+    adapter: Config | None,
+    mtp: bool | None,
 ) -> _Weights:
     family = found.family
     config = found.config
-    files = [folder / name for name in weight_files(folder)]
-    checkpoint = Checkpoint(files, source, (*family.prefixes, *(WRAPPER_PREFIXES if found.text_only else ())))
+    checkpoint = Checkpoint(stored, source, (*family.prefixes, *(WRAPPER_PREFIXES if found.text_only else ())))
     refuse_quantized(config, {name: stored.dtype for name, stored in checkpoint.left.items()})
     has_fp8 = any(stored.dtype.startswith("F8") for stored in checkpoint.left.values())
     fp8.apply_scales(checkpoint, config)

@@ -38,6 +38,11 @@ class Location:
     cache: Path | None = None
 
     @property
+    def address(self) -> str:
+        """What `locate` finds it by, from anywhere."""
+        return f"{self.hub_id}@{self.revision}" if self.remote else str(self.folder.absolute())
+
+    @property
     def has_weights(self) -> bool:
         return not self.remote or all((self.folder / name).exists() for name in weight_files(self.folder))
 

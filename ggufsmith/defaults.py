@@ -11,8 +11,8 @@ class Effort(NamedTuple):
 
 EFFORTS = {
     "fast": Effort(tunes=False, uses_gradients=False, scale_candidates=0),
-    "tuned": Effort(tunes=True, uses_gradients=False, scale_candidates=9),
-    "best": Effort(tunes=True, uses_gradients=True, scale_candidates=18),
+    "tuned": Effort(tunes=True, uses_gradients=False, scale_candidates=18),
+    "best": Effort(tunes=True, uses_gradients=True, scale_candidates=27),
 }
 RELEASE_PRESETS = ("Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0")
 CONTEXT = 512

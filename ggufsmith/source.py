@@ -66,21 +66,30 @@ def model_name(file: Path) -> str:
 
 
 def open_source(
-    source: AnyModel, adapter_base: StrPath | None = None, mtp: bool | None = None, weights: bool = True
+    source: AnyModel,
+    adapter_base: StrPath | None = None,
+    mtp: bool | None = None,
+    weights: bool = True,
+    stream: bool = False,
 ) -> Source:
-    """`mtp` keeps prediction heads or leaves them out. Without `weights`, a checkpoint's are not read or downloaded."""
+    """`mtp` keeps prediction heads or leaves them out. Without `weights`, a checkpoint's are not read or downloaded.
+
+    With `stream`, a hub checkpoint's weights are read by ranges, and not stored.
+    """
     base = None if adapter_base is None else str(adapter_base)
     if not isinstance(source, str | os.PathLike):
         from ggufsmith.convertor.in_memory import convert_in_memory
 
         conversion = convert_in_memory(source, base, mtp)
     elif _is_gguf(source):
+        if stream and names_hub_file(os.fspath(source)):
+            raise InputError(f"{source}: a GGUF file cannot be streamed, but the checkpoint that it came from can")
         model = open_gguf(source)
         return Source(without_predictors(model) if mtp is False else model, model_name(model.files[0]), None)
     else:
         from ggufsmith.convertor.conversion import convert_checkpoint
 
-        conversion = convert_checkpoint(str(source), weights, base, mtp)
+        conversion = convert_checkpoint(str(source), weights, base, mtp, stream)
     return Source(conversion.model, plain_name(conversion.location.name), conversion)
 
 

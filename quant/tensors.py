@@ -18,12 +18,18 @@ from ggufsmith.quant.rounding.tolerance import guided
 
 
 def floats_of(tensor: Tensor) -> Floats:
-    return decode(tensor.read_all(), tensor.type).reshape(tensor.shape)
+    if tensor.rows <= tensor.slice_rows:
+        return decode(tensor.read_all(), tensor.type).reshape(tensor.shape)
+    out = np.empty((tensor.rows, tensor.columns), np.float32)
+    parallel_map(lambda rows: np.copyto(out[rows], decode(tensor.read(rows), tensor.type)), tensor.row_slices())
+    return out.reshape(tensor.shape)
 
 
 def in_memory(tensor: Tensor) -> Tensor:
     """Read once, so that a tensor which is encoded as it is read is not encoded again."""
-    return Tensor.from_bytes(tensor.shape, tensor.type, np.concatenate(parallel_map(tensor.read, tensor.row_slices())))
+    data = np.empty((tensor.rows, tensor.nbytes // tensor.rows), np.uint8)
+    parallel_map(lambda rows: np.copyto(data[rows], tensor.read(rows)), tensor.row_slices())
+    return Tensor.from_bytes(tensor.shape, tensor.type, data)
 
 
 def checked(model: Model) -> Model:

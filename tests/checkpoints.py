@@ -13,7 +13,8 @@ import layouts
 import rwkv6
 import vocabularies
 from ggufsmith.runtime.architectures import network_for
-from ggufsmith.runtime.passes.layers import final_states, output_head
+from ggufsmith.runtime.passes.layers import final_states
+from ggufsmith.runtime.passes.logits import Output
 from vocabularies import VOCAB, spm
 
 
@@ -334,7 +335,7 @@ def reference_model(folder):
 def logits_of(model, ids):
     """Ours, as (tokens, vocabulary)."""
     network = network_for(model, len(ids))
-    return output_head(network.head)(final_states(network, ids[None], lambda amount: None)[0])
+    return Output(network.head)(final_states(network, ids[None], lambda amount: None)[0])
 
 
 @torch.no_grad()

@@ -13,6 +13,8 @@ from ggufsmith.checks.reference import Unavailable
 from ggufsmith.core.reader import read_gguf
 from ggufsmith.core.writer import write_gguf
 from ggufsmith.data import CALIBRATION_TEXT
+from ggufsmith.runtime.backends.cpu import matrix
+from ggufsmith.runtime.backends.operations import Precision
 from hub import Hub
 from instruction_sets import isa  # noqa: F401
 from vocabularies import TEMPLATE, VOCAB
@@ -32,6 +34,13 @@ def without_torch(monkeypatch):
         raise Unavailable("it needs the torch extra")
 
     monkeypatch.setattr("ggufsmith.checks.verifier.run_source", unavailable)
+
+
+@pytest.fixture
+def fine_products(monkeypatch):
+    """No product is rounded to 8 bits, so that statistics can be compared closely."""
+    scheme_for = matrix.scheme_for
+    monkeypatch.setattr(matrix, "scheme_for", lambda type, n, wanted: scheme_for(type, n, min(wanted, Precision.FINE)))
 
 
 @pytest.fixture

@@ -16,6 +16,10 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.repos, self.private, self.gated, self.blobs, self.downloads = {}, {}, set(), {}, []
         self.busy = set()  # paths that are refused once, as if by a rate limit
+        self.on_commit = lambda: None
+        self.gives_ranges = True
+        self.signs_addresses = False  # of weights, under another host name. The first one has expired.
+        self.signed_requests = []  # their Authorization headers
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.environment = {"HF_ENDPOINT": self.url, "HF_HOME": str(home), "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "1"}
         threading.Thread(target=self.serve_forever, daemon=True).start()
@@ -45,6 +49,14 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(data * (self.command != "HEAD"))
 
+    def send(self, data, **headers):
+        if not (
+            self.server.gives_ranges and (asked := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or ""))
+        ):
+            return self.answer(data, **headers)
+        part = data[(first := int(asked[1])) : int(asked[2]) + 1]
+        return self.answer(part, 206, Content_Range=f"bytes {first}-{first + len(part) - 1}/{len(data)}", **headers)
+
     def do_GET(self):
         hub, url = self.server, urlsplit(self.path)
         path, body = unquote(url.path), self.rfile.read(int(self.headers.get("Content-Length", 0)))
@@ -67,6 +79,10 @@ class _Handler(BaseHTTPRequestHandler):
                 "private": False,
             }
             return self.answer({"slug": path, "items": items, "theme": "", "upvotes": 0, **about})
+        if path.startswith("/signed/"):
+            hub.signed_requests.append(self.headers.get("Authorization"))
+            _, _, owner, repo, name = path.split("/")
+            return self.send(hub.repos[f"{owner}/{repo}"][name]) if hub.signed_requests[1:] else self.answer({}, 403)
         if path == "/api/validate-yaml":
             return self.answer({})
         if path.startswith("/blobs/"):
@@ -97,9 +113,11 @@ class _Handler(BaseHTTPRequestHandler):
             )
         if action == "resolve":
             hub.downloads += [f"{repo}/{name}"] * (self.command == "GET")
-            return self.answer(
-                files[name], ETag=hashlib.sha1(files[name]).hexdigest(), X_Repo_Commit=hub.commit_of(repo)
-            )
+            about = {"ETag": hashlib.sha1(files[name]).hexdigest(), "X_Repo_Commit": hub.commit_of(repo)}
+            if hub.signs_addresses and name.endswith(".safetensors"):
+                address = f"http://localhost:{hub.server_port}/signed/{repo}/{name}"
+                return self.answer(b"", 302, Location=address, X_Linked_Size=len(files[name]), **about)
+            return self.send(files[name], **about)
         if action == "preupload":
             modes = {f["path"]: "lfs" if f["path"].endswith(".gguf") else "regular" for f in json.loads(body)["files"]}
             return self.answer(
@@ -112,6 +130,7 @@ class _Handler(BaseHTTPRequestHandler):
             )
         if action == "commit":
             assert self.headers["Authorization"] == f"Bearer {TOKEN}"
+            hub.on_commit()
             header, *lines = map(json.loads, body.splitlines())
             if header["value"].get("parentCommit") not in (None, hub.commit_of(repo)):
                 return self.answer({"error": "a commit has happened since"}, 412)

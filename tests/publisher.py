@@ -31,13 +31,14 @@ main()
 class Publisher:
     def __init__(self, hub):
         self.hub, self.tuned = hub, []
+        self.patches = ""  # code that runs first
 
     def run(self, *arguments, status=0, kill_in=None, home=None):
         """Gives what it printed."""
         environment = {key: value for key, value in os.environ.items() if not key.startswith("HF_")}
-        environment |= self.hub.environment | {"NO_PROXY": "127.0.0.1", "KILL_IN": kill_in or ""}
+        environment |= self.hub.environment | {"NO_PROXY": "127.0.0.1,localhost", "KILL_IN": kill_in or ""}
         environment |= {"HF_HOME": str(home)} if home else {}
-        command = [sys.executable, "-c", _PROGRAM, *map(str, arguments)]
+        command = [sys.executable, "-c", self.patches + _PROGRAM, *map(str, arguments)]
         done = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
         assert (done.returncode, "Traceback" in done.stderr) == (-9 if kill_in else status, False), done.stderr
         for line in re.findall(r"TUNED (.*)", done.stderr):

@@ -8,7 +8,7 @@ import numpy as np
 
 from ggufsmith.convertor.config import Config
 from ggufsmith.convertor.weights.checkpoint import Checkpoint
-from ggufsmith.convertor.weights.files import loose_weights
+from ggufsmith.convertor.weights.files import loose_weights, read_weights
 from ggufsmith.convertor.weights.reshape import computed, concatenate, values
 from ggufsmith.core.errors import InputError, blame
 from ggufsmith.core.model import Floats, Tensor
@@ -34,7 +34,7 @@ def merge_adapter(base: Checkpoint, config: Config, embedding: str, tied: bool) 
     if tied and embedding in base and _HEAD not in base:
         base.left[_HEAD] = base.left[embedding]
 
-    adapter = Checkpoint([path], str(path), ["base_model.model."])
+    adapter = Checkpoint([read_weights(path)], str(path), ["base_model.model."])
     whole = [name for name in adapter.left if ".lora_" not in name and not name.endswith(_TOKENS)]
     # A trained copy replaces the frozen one that is saved beside it.
     for name in sorted(whole, key=lambda name: (".modules_to_save." in name, ".original_module." not in name)):

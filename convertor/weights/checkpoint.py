@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ggufsmith.convertor.weights.files import Stored, read_weights
+from ggufsmith.convertor.weights.files import Stored
 from ggufsmith.core.errors import InputError
 from ggufsmith.core.model import Tensor
 
@@ -15,14 +15,14 @@ log = logging.getLogger(__name__)
 class Checkpoint:
     """Hands out tensors by name, without the prefixes that wrappers give them, and remembers which are left."""
 
-    def __init__(self, files: Iterable[Path], source: str, prefixes: Iterable[str]) -> None:
+    def __init__(self, files: Iterable[Mapping[str, Stored]], source: str, prefixes: Iterable[str]) -> None:
         self.source = source
         self._prefixes = re.compile(f"^(?:{'|'.join(map(re.escape, ['module.', '_orig_mod.', *prefixes]))})+")
         self.left: dict[str, Stored] = {}
-        for path in files:
-            for name, stored in read_weights(path).items():
+        for file in files:
+            for name, stored in file.items():
                 if self.left.setdefault(self.short(name), stored) is not stored:
-                    raise InputError(f"{path}: the tensor {name} is stored twice")
+                    raise InputError(f"{stored.path}: the tensor {name} is stored twice")
 
     def __contains__(self, name: str) -> bool:
         return name in self.left

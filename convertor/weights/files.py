@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -57,10 +58,14 @@ def weight_files(folder: Path) -> list[str]:
     return loose_weights(folder) or [STANDARD_NAMES[0]]
 
 
+def is_weights(name: str) -> bool:
+    return not _NOT_WEIGHTS.fullmatch(name)
+
+
 def loose_weights(folder: Path) -> list[str]:
     """The files of the first kind that the folder has, less a trainer's own."""
     for pattern in OTHER_PATTERNS:
-        if names := sorted(path.name for path in folder.glob(pattern) if not _NOT_WEIGHTS.fullmatch(path.name)):
+        if names := sorted(path.name for path in folder.glob(pattern) if is_weights(path.name)):
             return names
     return []
 
@@ -81,14 +86,19 @@ def _read_safetensors(path: Path) -> dict[str, Stored]:
     ):
         start = 8 + int.from_bytes(file.read(8), "little")
         header = json.loads(file.read(start - 8))
+    return listed_tensors(
+        path, header, lambda first, end, shape, type: Tensor.from_file(shape, type, path, start + first)
+    )
 
-    def stored(dtype: str, shape: list[int], data_offsets: list[int]) -> Stored:
-        return _stored(
-            path, dtype, tuple(shape), lambda s, type: Tensor.from_file(s, type, path, start + data_offsets[0])
-        )
 
+def listed_tensors(
+    path: Path, header: dict[str, Any], open_as: Callable[[int, int, tuple[int, ...], Type], Tensor]
+) -> dict[str, Stored]:
+    """Those of a safetensors header. `open_as` takes a tensor's two offsets, its shape and its type."""
     return {
-        name: stored(e["dtype"], e["shape"], e["data_offsets"]) for name, e in header.items() if name != "__metadata__"
+        name: _stored(path, entry["dtype"], tuple(entry["shape"]), partial(open_as, *entry["data_offsets"]))
+        for name, entry in header.items()
+        if name != "__metadata__"
     }
 
 

@@ -2,15 +2,15 @@ import logging
 import math
 import os
 import shutil
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextvars import copy_context
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ggufsmith.batching.budget import Budget, Needs
+from ggufsmith.batching.budget import LOOK_AGAIN, Budget, Needs
 from ggufsmith.batching.executors import open_executor
 from ggufsmith.batching.jobs import Settings, checked_settings, jobs_of
 from ggufsmith.batching.records import claim_folders
@@ -72,10 +72,10 @@ def batch(
     records = claim_folders(jobs, folder, dry_run)
     tasks = [Task(job, record, bool(scheduler), drop_sources) for job, record in zip(jobs, records, strict=True)]
 
-    _each(Task.sort_out, tasks, _LOOKUPS, "sort out")
+    _each(Task.sort_out, tasks, lambda: _LOOKUPS, "sort out")
     pending = [task for task in tasks if task.outcome is None]
     if dry_run:
-        _each(Task.plan, pending, 1, "plan")
+        _each(Task.plan, pending, lambda: 1, "plan")
     elif pending:
         _release_all(pending, folder, workers, scheduler, threads)
     outcomes = [task.outcome for task in tasks if task.outcome]
@@ -86,8 +86,11 @@ def _release_all(
     tasks: list[Task], folder: Path, workers: int | None, scheduler: str | None, threads: int | None
 ) -> None:
     cores = threads or usable_cores()
-    with open_executor(scheduler, min(workers or cores, len(tasks))) as (executor, slots):
-        slots = min(workers or slots, len(tasks))
+    with open_executor(scheduler, min(workers or cores, len(tasks))) as (executor, available):
+
+        def slots() -> int:
+            return min(workers or available(), len(tasks))
+
         local = Needs(available_memory(), shutil.disk_usage(folder).free)
         budget = Budget(
             slots, Needs(math.inf, local.disk) if scheduler else Needs(math.inf, math.inf) if workers else local
@@ -101,10 +104,10 @@ def _release_all(
                 executor.submit(run_release, source, output, settings, share).result()
 
         # One more than can run, so that the next model downloads meanwhile.
-        _each(lambda task: task.complete(submit), tasks, slots + 1, "release")
+        _each(lambda task: task.complete(submit), tasks, lambda: slots() + 1, "release")
 
 
-def _each(step: Callable[[Task], None], tasks: list[Task], at_once: int, label: str) -> None:
+def _each(step: Callable[[Task], None], tasks: list[Task], at_once: Callable[[], int], label: str) -> None:
     def run(task: Task) -> None:
         with show_progress(False):
             step(task)
@@ -112,12 +115,18 @@ def _each(step: Callable[[Task], None], tasks: list[Task], at_once: int, label: 
             log.info("%s: %s", Path(outcome.model).name, outcome.state)
         advance(1)
 
-    pool = ThreadPoolExecutor(at_once)
+    pool = ThreadPoolExecutor(len(tasks))
     stopped = False
     with progress(label, len(tasks)) as advance:
         try:
-            for future in [pool.submit(copy_context().run, run, task) for task in tasks]:
-                future.result()
+            running: set[Future[None]] = set()
+            waiting = deque(tasks)
+            while waiting or running:
+                for _ in range(min(len(waiting), at_once() - len(running))):
+                    running.add(pool.submit(copy_context().run, run, waiting.popleft()))
+                done, running = wait(running, LOOK_AGAIN, FIRST_COMPLETED)
+                for future in done:
+                    future.result()
         finally:
             stopped = True
             pool.shutdown(wait=False, cancel_futures=True)

@@ -1,10 +1,11 @@
 """Lets as many releases run at once as the workers, the memory and the disk allow."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
+LOOK_AGAIN = 1.0  # seconds, after which more workers may have joined
 _WORKER = 800_000_000  # bytes of memory, with torch loaded
 
 
@@ -20,7 +21,7 @@ class Needs:
 
 
 class Budget:
-    def __init__(self, workers: int, total: Needs) -> None:
+    def __init__(self, workers: Callable[[], int], total: Needs) -> None:
         self._workers = workers
         self._total = total
         self._running = list[Needs]()
@@ -28,7 +29,9 @@ class Budget:
 
     def side_by_side(self, needs: Needs) -> int:
         """How many such jobs could run."""
-        return max(1, int(min(self._workers, self._total.memory / needs.memory, self._total.disk / max(1, needs.disk))))
+        return max(
+            1, int(min(self._workers(), self._total.memory / needs.memory, self._total.disk / max(1, needs.disk)))
+        )
 
     @contextmanager
     def turn(self, needs: Needs) -> Iterator[None]:
@@ -39,11 +42,12 @@ class Budget:
             memory = sum(job.memory for job in jobs)
             disk = sum(job.disk for job in jobs)
             return len(jobs) == 1 or (
-                len(jobs) <= self._workers and memory <= self._total.memory and disk <= self._total.disk
+                len(jobs) <= self._workers() and memory <= self._total.memory and disk <= self._total.disk
             )
 
         with self._changed:
-            self._changed.wait_for(fits)
+            while not fits():
+                self._changed.wait(LOOK_AGAIN)
             self._running.append(needs)
         try:
             yield

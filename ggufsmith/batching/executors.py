@@ -10,8 +10,9 @@ from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future,
 from contextlib import contextmanager
 from typing import Any
 
-from ggufsmith.core.errors import InputError, blame
+from ggufsmith.core.errors import InputError
 from ggufsmith.core.process import settle_process
+from ggufsmith.pipeline.cluster import open_cluster
 
 _TRIES = 3  # for a job whose worker dies, as Dask allows
 
@@ -72,21 +73,13 @@ def _follow(parent: int) -> None:
 
 
 @contextmanager
-def open_executor(scheduler: str | None, size: int) -> Iterator[tuple[Executor, int]]:
-    """The executor, and how many jobs it runs at once."""
-    if scheduler is None:
-        try:
-            yield (pool := LocalPool(size)), size
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+def open_executor(scheduler: str | None, size: int) -> Iterator[tuple[Executor, Callable[[], int]]]:
+    """The executor, and a function that says how many jobs it can now run at once."""
+    if scheduler:
+        with open_cluster(scheduler) as opened:
+            yield opened
         return
     try:
-        from distributed import Client
-    except ImportError:
-        raise InputError("a scheduler needs Dask: install ggufsmith[cluster]") from None
-    with blame(scheduler, OSError, ValueError):
-        client = Client(scheduler, set_as_default=False, timeout=20)
-    with client:
-        with blame(f"{scheduler}: no worker has joined", TimeoutError):
-            client.wait_for_workers(1, timeout=600)
-        yield client.get_executor(pure=False), sum(client.nthreads().values()) or 1
+        yield (pool := LocalPool(size)), lambda: size
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)

@@ -15,7 +15,7 @@ from ggufsmith.core.errors import InputError, blame
 from ggufsmith.core.files import read_text, stamp_of
 from ggufsmith.core.hub import blame_hub, retried
 from ggufsmith.pipeline.job import find_effort
-from ggufsmith.pipeline.output import Output, listed
+from ggufsmith.pipeline.output import Output, listed, parse_size
 from ggufsmith.pipeline.releasing.options import check_name
 from ggufsmith.pipeline.releasing.targets import checked_labels
 from ggufsmith.publishing.repository import check_repo
@@ -30,8 +30,8 @@ _KINDS: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(("effort", "device", "upload", "name", "adapter_base", "llama_cpp"), (str,)),
     "max_kld": (float, int),
     **dict.fromkeys(("chunks", "eval_chunks", "context"), (int,)),
-    **dict.fromkeys(("parse_special", "public", "force", "mtp", "for_gpu"), (bool,)),
-    "split_max_size": (int, str),
+    **dict.fromkeys(("parse_special", "public", "force", "mtp", "for_gpu", "stream"), (bool,)),
+    **dict.fromkeys(("split_max_size", "max_disk"), (int, str)),
 }
 _WORDS = {str: "text in quotes", int: "a whole number from 1 up", bool: "true or false", float: "a number"}
 _FLAG_NAMES = {"type": "presets", "types": "presets", "file": "text_file"}
@@ -80,6 +80,8 @@ def _checked(key: str, value: Any, folder: Path) -> Any:
             return find_effort(value)
         case "split_max_size":
             return Output.of("", value).limit.bytes
+        case "max_disk":
+            return parse_size(value)
         case "text_file" | "eval_file" | "recipe" | "chat_template" | "card_template":
             read_text(path := (folder / value).absolute())
             return str(path)

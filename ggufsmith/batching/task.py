@@ -96,9 +96,8 @@ class Task:
         settings = self._settings | {"upload": None if self._on_cluster else repo}
         with self._contained():
             with self._fetched() as source:
-                size = sum(path.stat().st_size for path in _files_of(source))
+                size, is_adapter = _outline_of(source, settings)
                 key = self._key if self._is_local else self._current_key()  # which the download has changed
-                is_adapter = (source / ADAPTER_CONFIG).exists()
                 try:
                     submit(size, str(source), str(folder), settings)
                 except InputError as error:
@@ -127,10 +126,13 @@ class Task:
         return [] if names_hub_file(self._source) else cached_files(self._source)
 
     @contextmanager
-    def _fetched(self) -> Iterator[Path]:
+    def _fetched(self) -> Iterator[Path | str]:
         """Only what the batch itself downloaded, into a folder of its own, is ever dropped."""
         if self._is_local:
             yield Path(self.job.model).absolute()
+            return
+        if self._settings.get("stream") and not names_hub_file(self._source):
+            yield self._source
             return
         cache = self._record.folder.parent.absolute() / ".sources" / self._record.folder.name
         is_file = names_hub_file(self._source)
@@ -164,6 +166,14 @@ class Task:
         folder = self._record.folder
         name = folder.name if (folder / REPORT).exists() else None
         self.outcome = Outcome(self.job.model, state, reason, name, self._revision)
+
+
+def _outline_of(source: Path | str, settings: Settings) -> tuple[int, bool]:
+    """The size of a model that is here, or that is streamed, and whether it is an adapter."""
+    if isinstance(source, Path):
+        return sum(path.stat().st_size for path in _files_of(source)), (source / ADAPTER_CONFIG).exists()
+    conversion = convert_checkpoint(source, adapter_base=settings.get("adapter_base"), stream=True)
+    return sum(tensor.nbytes for tensor in conversion.model.tensors.values()), conversion.base != conversion.location
 
 
 def _files_of(path: Path) -> list[Path]:

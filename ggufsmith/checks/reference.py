@@ -19,7 +19,8 @@ from ggufsmith.runtime.architectures import network_for
 from ggufsmith.runtime.backends.choice import HOST_BACKEND
 from ggufsmith.runtime.evaluation.pooling import is_reranker, label_logits, pool
 from ggufsmith.runtime.modules.rope import Rope
-from ggufsmith.runtime.passes.layers import output_head, run_layer
+from ggufsmith.runtime.passes.layers import run_layer
+from ggufsmith.runtime.passes.logits import Output
 
 if TYPE_CHECKING:
     from ggufsmith.convertor.conversion import Conversion
@@ -39,13 +40,19 @@ class Unavailable(Exception):
     """transformers cannot run this source here. The message says why."""
 
 
+def reference_memory(model: Model) -> int:
+    return 6 * model.parameters + _LIBRARIES
+
+
 def run_source(conversion: "Conversion", ids: Ints) -> Reference:
     """Never with the checkpoint's own code, and with transformers set to differ as llama.cpp does."""
     if not (importlib.util.find_spec("torch") and importlib.util.find_spec("transformers")):
         raise Unavailable("it needs the torch extra")
     if conversion.has_fp8:
         raise Unavailable("transformers does not run FP8 weights in F32")
-    if 6 * conversion.model.parameters + _LIBRARIES > available_memory():
+    if conversion.model.is_streamed:
+        raise Unavailable("transformers does not run weights that are streamed")
+    if reference_memory(conversion.model) > available_memory():
         raise Unavailable("the source in F32 does not fit in memory")
     with _quiet_transformers() as (torch, transformers):
         try:
@@ -134,7 +141,7 @@ def run_gguf(model: Model, ids: Ints) -> Reference:
         run_layer(layer, [batch], lambda amount: None)
     result = network.head.states(batch)
     if network.head.output:
-        result = output_head(network.head)(result)
+        result = Output(network.head, is_held=False)(result)
     elif is_reranker(model):
         result = label_logits(model, pool(model, result)[None])
     return Reference(ids, streams, result)

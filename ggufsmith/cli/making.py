@@ -13,6 +13,7 @@ from ggufsmith.cli.options import (
     MTP,
     OUTPUT,
     SPLIT_MAX_SIZE,
+    STREAM,
 )
 from ggufsmith.defaults import EFFORTS, HUB_FILE_LIMIT, RELEASE_PRESETS
 
@@ -65,9 +66,11 @@ _RELEASE = (
     click.option(
         "--force", is_flag=True, default=None, help="Also replace files that are not ours, or better than asked."
     ),
+    click.option("--max-disk", metavar="BYTES", help="Keep the folder within this, by uploading files in turns."),
     click.option("--dry-run", is_flag=True, default=None, help="Print what would be done, and write nothing."),
     ADAPTER_BASE,
     MTP,
+    STREAM,
     DEVICE,
 )
 
@@ -76,6 +79,7 @@ command(
     "Convert, calibrate, quantize, validate and report.",
     MODEL,
     click.option("-o", "--output", metavar="DIR", help="The folder to write.  [default: NAME-GGUF]"),
+    click.option("--scheduler", metavar="ADDRESS", help="Share the presets out over this Dask cluster."),
     *_RELEASE,
 )
 command(
@@ -98,6 +102,7 @@ command(
     SPLIT_MAX_SIZE,
     ADAPTER_BASE,
     MTP,
+    STREAM,
 )
 command(
     "imatrix",
@@ -109,6 +114,7 @@ command(
     IMATRIX_FORMAT,
     ADAPTER_BASE,
     MTP,
+    STREAM,
     DEVICE,
 )
 command(
@@ -134,5 +140,6 @@ command(
     click.option("--dry-run", is_flag=True, help="Print the types and sizes, and write no model."),
     ADAPTER_BASE,
     MTP,
+    STREAM,
     DEVICE,
 )

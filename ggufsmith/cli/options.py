@@ -26,6 +26,7 @@ ADAPTER_BASE = click.option(
 MTP = click.option(
     "--mtp/--no-mtp", default=None, help="Keep a multi-token prediction head.  [default: if llama.cpp 9222 loads it]"
 )
+STREAM = click.option("--stream", is_flag=True, default=None, help="Read a hub model by ranges, and do not store it.")
 CHECKING = (
     click.option(
         "--max-kld", type=float, help="The most KL divergence that passes.  [default: half of top tokens agree]"

@@ -16,6 +16,7 @@ def convert(
     split_max_size: int | str | None = None,
     adapter_base: StrPath | None = None,
     mtp: bool | None = None,
+    stream: bool = False,
     threads: int | None = None,
 ) -> ModelFile:
     """Write a GGUF file in `type`: BF16, F16 or F32. By default each matrix keeps its own, and loses nothing."""
@@ -23,7 +24,7 @@ def convert(
         raise InputError(f"convert writes {', '.join(choices)}, not {type!r}; use quantize for other types")
     target = Output.of(output, split_max_size)
     with use_threads(threads):
-        source = weights_of(open_source(model, adapter_base, mtp))
+        source = weights_of(open_source(model, adapter_base, mtp, stream=stream))
         preset, plan = lossless(source)
         if type is not None:
             preset = PRESETS[type.upper()]

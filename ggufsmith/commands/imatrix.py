@@ -26,6 +26,7 @@ def imatrix(
     output_format: str | None = None,
     adapter_base: StrPath | None = None,
     mtp: bool | None = None,
+    stream: bool = False,
     device: str = "cpu",
     threads: int | None = None,
 ) -> ImatrixFile:
@@ -34,7 +35,7 @@ def imatrix(
     Progress is saved as it goes, and the same call after an interruption goes on from there.
     """
     with use_machine(threads, device):
-        source = weights_of(open_source(model, adapter_base, mtp))
+        source = weights_of(open_source(model, adapter_base, mtp, stream=stream))
         text = Path(text_file or CALIBRATION_TEXT)
         others = list(map(Path, listed(in_files)))
         target = ImatrixOutput.of(output, output_format, [*source.files, text, *others])

@@ -7,13 +7,13 @@ from ggufsmith import __version__
 from ggufsmith.core._cpu import supported
 from ggufsmith.core.cpu import build_name
 from ggufsmith.core.memory import available_memory
-from ggufsmith.core.model import Type
 from ggufsmith.core.threads import thread_count, use_threads
 from ggufsmith.display import size_text
 from ggufsmith.quant.formats.codec import SUPPORTED
 from ggufsmith.quant.isa import kernels as encoders
 from ggufsmith.runtime.backends.cpu.isa import kernels
 from ggufsmith.runtime.backends.cpu.matrix import scheme_for
+from ggufsmith.runtime.backends.operations import Precision
 
 _EXTRAS = {"torch": "torch", "cluster": "distributed", "serve": "uvicorn"}
 _WORDS = {1: "F32", 2: "int16", 4: "int8"}
@@ -52,7 +52,7 @@ def info(*, threads: int | None = None) -> Info:
     }
     products: dict[str, list[str]] = {}
     for type in sorted(SUPPORTED):
-        products.setdefault(_WORDS[scheme_for(type, 256, type == Type.F32).per_word], []).append(type.name)
+        products.setdefault(_WORDS[scheme_for(type, 256, Precision.EXACT).per_word], []).append(type.name)
     devices = ["cpu"]
     if extras["torch"]:
         torch = importlib.import_module("torch")

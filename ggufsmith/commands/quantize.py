@@ -67,6 +67,7 @@ def quantize(
     dry_run: bool = False,
     adapter_base: StrPath | None = None,
     mtp: bool | None = None,
+    stream: bool = False,
     device: str = "cpu",
     threads: int | None = None,
 ) -> QuantizedFile:
@@ -101,7 +102,7 @@ def quantize(
     rules = read_rules(listed(tensor_type), recipe)
 
     with use_machine(threads, device), ExitStack() as cleanup:
-        source = weights_of(open_source(model, adapter_base, mtp), full_precision=not allow_requantize)
+        source = weights_of(open_source(model, adapter_base, mtp, stream=stream), full_precision=not allow_requantize)
         inputs = [*source.files, text, *(Path(file) for file in (imatrix, recipe) if file)]
         if target and save_recipe and target.path.resolve() == Path(save_recipe).resolve():
             raise InputError(f"{target.path}: the recipe would overwrite the output")

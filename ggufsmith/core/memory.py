@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 from ggufsmith.core.model import Floats
-from ggufsmith.core.threads import Item, Result, parallel_map
+from ggufsmith.core.threads import Item, Result, slices, thread_count
 
 _SLAB = 1 << 28  # bytes
 _SMALL = 1 << 16  # bytes
@@ -87,6 +87,25 @@ def new_floats(*shape: int) -> Floats:
     return np.empty(shape, np.float32)
 
 
-def map_within_memory(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """For items that each need much memory: one at a time, if memory is short."""
-    return list(map(function, items)) if _slabs.get() else parallel_map(function, items)
+_at_once: ContextVar[int] = ContextVar("at once", default=sys.maxsize)
+
+
+@contextmanager
+def fitting_at_once(count: int) -> Iterator[None]:
+    """Within this block, `map_within_memory` runs no more items side by side."""
+    token = _at_once.set(count)
+    try:
+        yield
+    finally:
+        _at_once.reset(token)
+
+
+def map_within_memory(
+    each: Callable[[Callable[[Item], Result], Iterable[Item]], list[Result]],
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+) -> list[Result]:
+    """`each`, for items that need much memory."""
+    work = list(items)
+    step = len(work) if _at_once.get() >= thread_count() else _at_once.get()
+    return [result for part in slices(len(work), step or 1) for result in each(function, work[part])]

@@ -117,6 +117,7 @@ class Model:
     tensors: Mapping[str, Tensor]
     source: str = "model"  # what error messages call it
     files: tuple[Path, ...] = ()  # what it is read from
+    is_streamed: bool = False  # its weights come from the hub each time that they are read
 
     @property
     def architecture(self) -> str:

@@ -19,7 +19,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(eq=False)
-class _Map:
+class Map:
     function: Callable[[Any], Any]
     items: list[Any]
     depth: int
@@ -33,11 +33,11 @@ class _Map:
         return self.started < len(self.items) and not self.errors
 
 
-class _Pool:
+class Pool:
     def __init__(self, size: int) -> None:
         self.size = size
         self.changed = threading.Condition()
-        self.maps: list[_Map] = []
+        self.maps: list[Map] = []
         self.closed = False
 
     def work(self, depth: int, finished: Callable[[], bool]) -> None:
@@ -57,7 +57,7 @@ class _Pool:
             self.run(job, index)
             job = None  # an idle thread must not keep the results alive
 
-    def run(self, job: _Map, index: int) -> None:
+    def run(self, job: Map, index: int) -> None:
         context = job.context.copy()
         context.run(_depth.set, job.depth + 1)
         try:
@@ -70,7 +70,7 @@ class _Pool:
                 if not job.running:
                     self.changed.notify_all()
 
-    def map(self, job: _Map) -> list[Any]:
+    def map(self, job: Map) -> list[Any]:
         with self.changed:
             self.maps.append(job)
             self.changed.notify_all()
@@ -91,7 +91,7 @@ class _Pool:
             self.changed.notify_all()
 
 
-_pool: ContextVar[_Pool | None] = ContextVar("pool", default=None)
+_pool: ContextVar[Pool | None] = ContextVar("pool", default=None)
 _depth: ContextVar[int] = ContextVar("depth", default=0)
 
 
@@ -105,7 +105,13 @@ def use_threads(count: int | None) -> Iterator[None]:
     count = usable_cores() if count is None else count
     if count < 1:
         raise InputError(f"the thread count must be at least 1, not {count}")
-    pool = _Pool(count)
+    with use_pool(Pool(count), count):
+        yield
+
+
+@contextmanager
+def use_pool(pool: Pool, count: int) -> Iterator[None]:
+    """Work is cut up for the pool's size, and done by `count` threads."""
     token = _pool.set(pool)
     workers = [threading.Thread(target=pool.work, args=(0, lambda: pool.closed)) for _ in range(count - 1)]
     try:
@@ -133,7 +139,7 @@ def parallel_map(function: Callable[[Item], Result], items: Iterable[Item]) -> l
         raise CancelledError
     if pool is None or pool.size == 1 or len(work) < 2:
         return [function(item) for item in work]
-    return pool.map(_Map(function, work, _depth.get(), copy_context()))
+    return pool.map(Map(function, work, _depth.get(), copy_context()))
 
 
 def slices(total: int, step: int) -> list[slice]:

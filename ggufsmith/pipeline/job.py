@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from ggufsmith import __version__
 from ggufsmith.core.errors import InputError
 from ggufsmith.core.files import fingerprint, stamp_of
 from ggufsmith.core.marks import BOUNDED, EFFORT_KEY, FOLDED
-from ggufsmith.core.model import Floats, Ints, Model, Type, Value
+from ggufsmith.core.model import Ints, Model, Tensor, Type, Value
 from ggufsmith.core.shards import ShardLimit, read_model, sharded
 from ggufsmith.core.staging import check_space
 from ggufsmith.core.writer import Writer, file_size
@@ -158,20 +158,22 @@ class Job:
 
     @cached_property
     def _losses(self) -> Losses:
-        from ggufsmith.runtime.passes.costs import FISHER_TOKENS
+        from ggufsmith.runtime.passes.costs import FISHER_TOKENS, Costs
         from ggufsmith.tuning.fisher import Fisher
         from ggufsmith.tuning.resources import tuning_resources
         from ggufsmith.tuning.sensitivity import fisher_chunks, measure_losses
 
         chunks = fisher_chunks(self._all_chunks)
         fisher = Fisher(self.saved.folder, chunks.size)
-        with tuning_resources(self.model, min(chunks.size, FISHER_TOKENS), 3, self.saved.folder):
+        activations = Costs.of(self.model).gradient_activations(min(chunks.size, FISHER_TOKENS))
+        with tuning_resources(self.model, activations, self.saved.folder, on_host=True):
             return self.saved.losses(partial(measure_losses, self.model, chunks, fisher, self._effort.uses_gradients))
 
     def _tune(self, files: Mapping[str, Design], shards: Mapping[str, list[Path]], limit: ShardLimit) -> None:
+        from ggufsmith.runtime.passes.costs import Costs
         from ggufsmith.tuning.embedding import Embedding
         from ggufsmith.tuning.fisher import Fisher
-        from ggufsmith.tuning.lockstep import Progress, Target, tune_layers, tuned_names
+        from ggufsmith.tuning.lockstep import Lockstep, Progress, Target, tuned_names
         from ggufsmith.tuning.resources import tuning_resources
         from ggufsmith.tuning.sensitivity import fisher_chunks
 
@@ -184,10 +186,11 @@ class Job:
         scale_candidates = self._effort.scale_candidates
         empty = Imatrix({}, self._datasets, *chunks.shape)
 
-        def keep(done: int, streams: dict[str, Floats], entries: dict[str, Entry]) -> None:
+        def keep(done: int, streams: Callable[[], Mapping[str, Tensor]], entries: dict[str, Entry]) -> None:
             self.saved.keep_layers(unfinished_files, done, streams, replace(empty, entries=entries))
 
-        with tuning_resources(self.model, chunks.size + long.size, 1 + len(files), self.saved.folder):
+        activations = Costs.of(self.model).lockstep_activations(chunks.size + long.size, len(files))
+        with tuning_resources(self.model, activations, self.saved.folder) as ops:
             if (earlier := self.saved.layers(unfinished_files)) is None:
                 self.saved.forget_layers()
                 embedding = Embedding(self.model, chunks, scale_candidates)
@@ -202,8 +205,8 @@ class Job:
                 log.warning("going on from layer %d of an interrupted run", earlier[0])
             writers = [Writer(self._shards(name, file.applied_to(self.model), limit)) for name, file in files.items()]
             targets = [Target(read_model(writer.paths[0]), writer.put) for writer in writers]
-            resumed = Progress(*earlier) if earlier else None
-            entries = tune_layers(self.model, targets, chunks, long, scale_candidates, fisher, resumed, keep)
+            lockstep = Lockstep(self.model, targets, chunks, long, scale_candidates, fisher, ops)
+            entries = lockstep.run(Progress(*earlier) if earlier else None, keep)
         self.saved.keep_imatrix(replace(empty, entries=entries))
 
 

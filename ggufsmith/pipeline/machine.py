@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from ggufsmith.core.errors import InputError
-from ggufsmith.core.threads import use_threads
+from ggufsmith.core.threads import thread_count, use_threads
 
 
 @contextmanager
@@ -15,17 +15,14 @@ def use_machine(threads: int | None, device: str) -> Iterator[None]:
         raise InputError(f"unknown device {device!r}: choose from cpu, cuda, cuda:N, mps and torch")
     with ExitStack() as undo, use_threads(threads):
         if device != "cpu":
-            from ggufsmith.quant.rounding.algebra import ALGEBRA
             from ggufsmith.runtime.backends.choice import BACKEND, HOST_BACKEND
             from ggufsmith.runtime.backends.offload import Offload
             from ggufsmith.runtime.backends.torch import Torch
-            from ggufsmith.runtime.backends.torch_algebra import TorchAlgebra
 
             backend = Torch("cpu" if device == "torch" else device)
             undo.callback(backend.torch.set_num_threads, backend.torch.get_num_threads())
-            backend.torch.set_num_threads(1)  # our own threads call it side by side
+            backend.torch.set_num_threads(thread_count())
             undo.callback(BACKEND.reset, BACKEND.set(backend))
-            undo.callback(ALGEBRA.reset, ALGEBRA.set(TorchAlgebra(backend)))
             undo.callback(HOST_BACKEND.reset, HOST_BACKEND.set(Offload(backend)))
         try:
             yield

@@ -6,7 +6,7 @@ known by their checksums, so a kill between the two loses nothing.
 """
 
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -141,9 +141,7 @@ class Folder:
 
     def add(self, made: Mapping[str, tuple[FileReport, list[Path]]]) -> None:
         """Takes in files that are yet to be checked, by preset."""
-        for _, unfinished_files in made.values():
-            for unfinished in unfinished_files:
-                sync(unfinished)
+        parallel_map(sync, [path for _, unfinished_files in made.values() for path in unfinished_files])
         kept = [file for file in self.record.files if file.validation or file.preset not in made]
         self.save(replace(self.record, files=[*(file for file, _ in made.values()), *kept]))
         for _, unfinished_files in made.values():
@@ -200,6 +198,19 @@ class Folder:
                 self._put_in_place(file)
         (self.hidden / REPORT).replace(self.path / REPORT)
         shutil.rmtree(self.hidden)
+        self._has_documents = True
+
+    def free(self, presets: Container[str]) -> None:
+        """Deletes those of their files that the hub has, or that failed. The record keeps them."""
+        for file in self.record.files:
+            if file.preset in presets and (file.repo or not file.passed):
+                self._remove(file, keep_as_stale=False)
+
+    def bytes(self) -> int:
+        return _bytes_in(self.path)
+
+    def workspace_bytes(self) -> int:
+        return _bytes_in(workspace_of(self.workspace))
 
     def _read(self) -> Report | None:
         path = next((path for path in (self.hidden / REPORT, self.path / REPORT) if path.exists()), None)
@@ -256,3 +267,7 @@ class Folder:
 def _starts_as_gguf(path: Path) -> bool:
     with path.open("rb") as file:
         return MAGIC.startswith(file.read(len(MAGIC)))
+
+
+def _bytes_in(folder: Path) -> int:
+    return sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())

@@ -8,11 +8,13 @@ import numpy as np
 from ggufsmith.core.model import Floats
 from ggufsmith.core.staging import sync
 from ggufsmith.core.threads import parallel_map, slices
-from ggufsmith.quant.rounding.hessian import Hessian, factor
+from ggufsmith.quant.rounding.hessian import Gram, Hessian
+from ggufsmith.runtime.backends.choice import HOST_BACKEND
+from ggufsmith.runtime.backends.operations import Sample
 from ggufsmith.runtime.passes.gradients import Trace
-from ggufsmith.runtime.passes.hessians import Sample, hessian_sums, tempering
+from ggufsmith.runtime.passes.hessians import tempering
 
-_BAND = 512  # rows that take up one another's errors: whole attention heads
+BAND = 512  # rows that take up one another's errors: whole attention heads
 _LONGEST_GRADIENT = 4  # times the median token's
 _TOKENS_PER_DRAW = 12  # gradients are heavy-tailed, so this many say as much as one input would
 
@@ -44,8 +46,8 @@ class Fisher:
         """What errors in a matrix's outputs cost, for each band of its rows. Experts share them."""
         if (gram := self._read(name)) is None:
             return []
-        blocks = [gram[band, : band.stop - band.start] for band in slices(len(gram), _BAND)]
-        return parallel_map(lambda block: factor(block, self.tokens / _TOKENS_PER_DRAW, ()), blocks)
+        blocks = [gram[band, : band.stop - band.start] for band in slices(len(gram), BAND)]
+        return parallel_map(lambda block: Gram(block, self.tokens / _TOKENS_PER_DRAW).hessian(()), blocks)
 
     def _path(self, name: str) -> Path:
         return self.folder / f".fisher.{name}.npy"
@@ -60,10 +62,14 @@ class Fisher:
 
 def _banded_gram(gradients: list[Floats]) -> Floats:
     """The blocks on the Gram matrix's diagonal, one above another."""
+    ops = HOST_BACKEND.get()
     rows = gradients[0].shape[1]
-    gains = [tempering(g, _LONGEST_GRADIENT) for g in gradients]
-    gram = np.zeros((rows, min(rows, _BAND)), np.float32)
-    for band in slices(rows, _BAND):
+    gains = parallel_map(lambda g: tempering(ops, g, _LONGEST_GRADIENT), gradients)
+    gram = np.zeros((rows, min(rows, BAND)), np.float32)
+
+    def fill(band: slice) -> None:
         samples = [Sample(np.ascontiguousarray(g[:, band]), gain) for g, gain in zip(gradients, gains, strict=True)]
-        gram[band, : band.stop - band.start] = hessian_sums(samples).grams.sum(axis=0)
+        gram[band, : band.stop - band.start] = ops.algebra.get(ops.moments(None, samples))
+
+    ops.each(fill, slices(rows, BAND))
     return gram

@@ -1,7 +1,8 @@
-"""Fits and rounds the matrices that share one input."""
+"""Corrects and rounds one matrix."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -9,59 +10,83 @@ from ggufsmith.core.model import Bytes, Floats, Tensor, Type
 from ggufsmith.core.threads import parallel_map, slices
 from ggufsmith.quant.formats.codec import decode, encode
 from ggufsmith.quant.formats.table import FORMATS
-from ggufsmith.quant.rounding.algebra import algebra
-from ggufsmith.quant.rounding.correction import best_step, regress
+from ggufsmith.quant.rounding.algebra import Held
 from ggufsmith.quant.rounding.gptq import gptq
 from ggufsmith.quant.rounding.hessian import Hessian
 from ggufsmith.quant.rounding.tolerance import Correction, Sums, Tolerance, guided, row_sums
-from ggufsmith.runtime.backends.choice import host_product
-from ggufsmith.runtime.passes.hessians import HessianSums
+from ggufsmith.quant.tensors import floats_of
+from ggufsmith.runtime.passes.costs import FITTED_WEIGHTS
+from ggufsmith.tuning.fisher import BAND
 
 
-class Trial(NamedTuple):
-    """Tokens that are not in the sums."""
+@dataclass(frozen=True)
+class Move:
+    """What to add to a matrix, so that it makes up for the error in its input. Its columns are in act-order."""
 
-    inputs: Floats
-    errors: Floats
+    matrix: Held
+    step: float
+    is_of_inputs: bool  # it is a map of the inputs, so the weights multiply it
+
+    def of(self, weights: Held, rows: slice) -> Held:
+        return weights @ self.matrix if self.is_of_inputs else self.matrix[rows]
 
 
-def fit(
-    weights: Mapping[str, Floats],
-    types: Mapping[str, Type],
-    statistics: HessianSums,
-    trial: Trial | None,
-    to_outputs: bool,
-    scale_candidates: int,
-    output_hessians: Mapping[str, Sequence[Hessian]],
-    correction: Correction,
-) -> dict[str, Tensor]:
-    """The targets in `statistics` are the errors of the outputs if `to_outputs`, and else those of the inputs."""
-    hessian = statistics.hessian((types[name] for name in weights), trial.inputs if trial else None)
-    errors = statistics.crosses
-    # With fewer tokens than columns, as a rare expert has, any error could be fitted and none predicted.
-    well_seen = statistics.tokens >= errors.shape[2]
-    move = regress(errors, hessian) if well_seen else np.zeros_like(errors[0])
-    if trial and well_seen:
-        predicted = host_product(Tensor.from_floats(move), exact=False)(trial.inputs.take(hessian.order, axis=1))
-        move *= best_step(predicted, trial.errors)
+@dataclass(frozen=True)
+class Fit:
+    """For the matrices that share one input."""
 
-    def fit_one(name: str) -> Tensor:
-        corrected = move if to_outputs else _product(weights[name], move)
-        correction.bound(corrected, weights[name])
-        corrected += weights[name].take(hessian.order, axis=1)
-        tensor = rounded(corrected, hessian, types[name], scale_candidates, output_hessians[name] if well_seen else ())
-        return within_tolerance(tensor, weights[name], statistics.importance, correction)
+    hessian: Hessian
+    move: Move | None
+    correction: Correction
+    scale_candidates: int
 
-    return dict(zip(weights, parallel_map(fit_one, weights), strict=True))
+    def pieces(self, matrix: Tensor, type: Type, bands: Sequence[Hessian] = ()) -> Iterator[tuple[int, Bytes]]:
+        """Finished rows, with the number of the first. `bands` are its output Hessians."""
+        count = -(-matrix.size // FITTED_WEIGHTS)
+        for rows in slices(matrix.rows, -(-matrix.rows // (count * BAND)) * BAND):
+            source = floats_of(matrix.select_rows(rows.start, rows.stop - rows.start))
+            firsts = accumulate((len(band.order) for band in bands), initial=0)
+            own = [band for band, first in zip(bands, firsts, strict=False) if rows.start <= first < rows.stop]
+            own = own if self.hessian.is_well_seen else []
+            tensor = rounded(self._corrected(source, rows.start), self.hessian, type, self.scale_candidates, own)
+            yield rows.start, within_tolerance(tensor, source, self.hessian.importance, self.correction).read_all()
+
+    def _corrected(self, source: Floats, first: int) -> Held:
+        """On the device, in act-order."""
+        device = self.hessian.device
+        ordered = device.zeros(*source.shape)
+        tasks = slices(len(source), device.tile)
+
+        def start(rows: slice) -> tuple[Held, Floats]:
+            """Returns the move, and the squared lengths of its rows and the weights'."""
+            weights = device.put(source[rows])
+            ordered[rows] = self.hessian.ordered(weights)
+            if not self.move:
+                return None, source[:0]
+            move = self.move.of(weights, slice(first + rows.start, first + rows.stop))
+            return move, np.stack([device.dots(x, x) for x in (move, weights)])
+
+        moves, squares = zip(*device.each(start, tasks), strict=True)
+        if self.move:
+            moved, own = np.sqrt(np.concatenate(squares, axis=1, dtype=float))
+            factors = self.move.step * self.correction.bounding(self.move.step * moved, own)
+
+            def finish(index: int) -> None:
+                ordered[tasks[index]] += device.put(factors[tasks[index], None]) * moves[index]
+
+            device.each(finish, range(len(tasks)))
+        return ordered
 
 
 def rounded(
-    ordered: Floats, hessian: Hessian, type: Type, scale_candidates: int, output_hessians: Sequence[Hessian] = ()
+    ordered: Held, hessian: Hessian, type: Type, scale_candidates: int, output_hessians: Sequence[Hessian] = ()
 ) -> Tensor:
     """`ordered` has its columns in the Hessian's act-order, and is overwritten."""
     if type in FORMATS:
-        return Tensor.from_bytes(ordered.shape, type, gptq(ordered, hessian, type, scale_candidates, output_hessians))
-    return Tensor.from_bytes(ordered.shape, type, encode(ordered.take(np.argsort(hessian.order), axis=1), type))
+        data = gptq(ordered, hessian, type, scale_candidates, output_hessians)
+    else:
+        data = encode(hessian.device.get(ordered).take(np.argsort(hessian.order), axis=1), type)
+    return Tensor.from_bytes(tuple(ordered.shape), type, data)
 
 
 def within_tolerance(tensor: Tensor, source: Floats, importance: Floats, correction: Correction) -> Tensor:
@@ -83,11 +108,3 @@ def within_tolerance(tensor: Tensor, source: Floats, importance: Floats, correct
     if tolerance.is_stray(sums, tensor.columns):
         data = plainly(source)
     return Tensor.from_bytes(tensor.shape, type, data)
-
-
-def _product(a: Floats, b: Floats) -> Floats:
-    out = np.empty((len(a), b.shape[1]), np.float32)
-    device = algebra()
-    held = device.put(b)
-    parallel_map(lambda rows: np.copyto(out[rows], device.get(device.put(a[rows]) @ held)), slices(len(a), 256))
-    return out

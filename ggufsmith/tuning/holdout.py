@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ggufsmith.core.model import Floats, Ints, Model
+from ggufsmith.defaults import CONTEXT
 from ggufsmith.runtime.evaluation.chunks import evenly
 from ggufsmith.runtime.evaluation.comparison import compare, is_worse
 
@@ -16,6 +17,11 @@ _TRIAL_TOKENS = 3072  # at most
 def held_out(chunks: Ints) -> list[int]:
     """The chunks whose second halves, which evaluation scores, are held out."""
     return evenly(range(len(chunks)), min(_MOST_CHUNKS, max(1, len(chunks) // _CHUNKS_FOR_EACH)))
+
+
+def held_out_tokens(tokens: int) -> int:
+    """About how many are in those chunks."""
+    return min(_MOST_CHUNKS * CONTEXT, max(min(tokens, CONTEXT), tokens // _CHUNKS_FOR_EACH))
 
 
 def trial_tokens(chunks: Ints) -> Floats:

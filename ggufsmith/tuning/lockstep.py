@@ -1,7 +1,7 @@
 """Runs the source and its quantized forms side by side, and fixes each matrix just before it is used."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache, cached_property, partial
 from typing import NamedTuple
 
@@ -9,29 +9,23 @@ import numpy as np
 
 from ggufsmith.core.errors import blame
 from ggufsmith.core.memory import map_within_memory
-from ggufsmith.core.model import Bytes, Floats, Ints, Model, Tensor
+from ggufsmith.core.model import Bytes, Floats, Ints, Model, Tensor, Type
 from ggufsmith.core.progress import progress
-from ggufsmith.core.threads import parallel_map
 from ggufsmith.quant.formats.table import FORMATS
 from ggufsmith.quant.planning.roles import is_quantizable
+from ggufsmith.quant.rounding.hessian import whole_sizes
 from ggufsmith.quant.rounding.imatrix import Entry
 from ggufsmith.quant.rounding.tolerance import Correction
-from ggufsmith.quant.tensors import floats_of
 from ggufsmith.runtime.architectures import network_for
-from ggufsmith.runtime.backends import cpu
-from ggufsmith.runtime.backends.choice import HOST_BACKEND, host_product
+from ggufsmith.runtime.backends.operations import Backend, Precision, Product
 from ggufsmith.runtime.modules.linear import Linear, Site
-from ggufsmith.runtime.passes.hessians import Sample, hessian_sums, tempering
 from ggufsmith.runtime.passes.imatrix import Collector
-from ggufsmith.runtime.passes.layers import batches_of
-from ggufsmith.runtime.passes.run import Run
-from ggufsmith.runtime.passes.weights import Weights
+from ggufsmith.runtime.passes.layers import sparsity
 from ggufsmith.tuning.fisher import Fisher
-from ggufsmith.tuning.fitting import Trial, fit
+from ggufsmith.tuning.fitting import Fit
 from ggufsmith.tuning.holdout import fitted_tokens, trial_tokens
-
-_LONGEST_ERROR = 4  # times the median token's
-_FEWEST_TRIED = 64  # tokens
+from ggufsmith.tuning.lessons import Lesson, Residual, Uses, is_fine
+from ggufsmith.tuning.streams import Outputs, Strand, Stream
 
 
 @dataclass(frozen=True)
@@ -45,11 +39,24 @@ class Target:
     def correction(self) -> Correction:
         return Correction.among(tensor.type for tensor in self.unfinished.tensors.values())
 
+    @cached_property
+    def is_fine(self) -> bool:
+        return all(is_fine(tensor.type) for tensor in self.unfinished.tensors.values())
+
+    def fitted_at(self, site: Site) -> dict[str, Type]:
+        """The final types of those of its matrices that are tuned."""
+        file = self.unfinished
+        return {linear.name: file.tensors[linear.name].type for linear in site.linears if _is_fitted(linear, file)}
+
 
 class Progress(NamedTuple):
     layers: int  # that are finished
     streams: Mapping[str, Tensor]  # what they left in each batch of the source, and of each target
     entries: dict[str, Entry]  # their imatrix
+
+
+# Called after a layer, with how many are finished, a function that gives the streams, and that layer's imatrix.
+Keep = Callable[[int, Callable[[], Mapping[str, Tensor]], dict[str, Entry]], None]
 
 
 def tuned_names(source: Model, file: Model) -> set[str]:
@@ -65,176 +72,141 @@ def _is_fitted(linear: Linear, file: Model) -> bool:
     return linear.weight.type not in FORMATS or linear.weight.type != file.tensors[linear.name].type
 
 
-class _Stream:
-    """The calibration text on its way through one model, halted at a site."""
+class Lockstep:
+    """The source leads through each branch of a layer, and its quantized forms follow one after another.
 
-    def __init__(self, model: Model, texts: Sequence[Ints]) -> None:
-        self.network = network_for(model, max(text.shape[1] for text in texts))
-        ops = HOST_BACKEND.get()
-        self.batches = [batch for text in texts for batch in batches_of(self.network, ops, text, predicts=True)]
-        self.goals: dict[int, Floats] = {}  # by batch: the residual stream as the last branch left it
-        self._looked_up = set(self.batches[0].side)
-        self.sites: list[Site] = []
-        self._runs: list[Run] = []
-
-    def enter(self, layer: int, choices: list[dict[str, Ints]]) -> None:
-        for batch, shared in zip(self.batches, choices, strict=True):
-            batch.choices = shared
-        self._runs = [Run(self.network.calibrated[layer].forward(batch)) for batch in self.batches]
-        self.sites = list(filter(None, parallel_map(lambda run: run.site, self._runs)))
-
-    def proceed(self, products: Callable[[Site], list[Floats]], leads: bool = False) -> None:
-        """To the next site. At the end of the layer there are no sites."""
-
-        def step(index: int) -> Site | None:
-            site = self.sites[index]
-            outputs = products(site)
-            if leads and site.writes_residual:
-                self.goals[index] = cpu.take_rows(self.batches[index].x, site.route.rows)
-                cpu.add_rows(self.goals[index], outputs[0], site.route.gains, np.arange(len(outputs[0])))
-            self._runs[index].send(outputs)
-            return self._runs[index].site
-
-        self.sites = list(filter(None, parallel_map(step, range(len(self.sites)))))
-
-    def arrays(self) -> dict[str, Floats]:
-        """What the layers have made."""
-        return {
-            f"{index}/{name}": array
-            for index, batch in enumerate(self.batches)
-            for name, array in {"x": batch.x, **batch.side}.items()
-            if name not in self._looked_up
-        }
-
-    def restore(self, key: str, saved: Tensor) -> None:
-        index, name = key.split("/")
-        batch = self.batches[int(index)]
-        if name == "x":
-            batch.x[:] = floats_of(saved)
-        else:
-            batch.side[name] = cpu.copy(floats_of(saved))
-
-
-def tune_layers(
-    model: Model,
-    targets: Sequence[Target],
-    chunks: Ints,
-    long: Ints,
-    scale_candidates: int,
-    fisher: Fisher,
-    earlier: Progress | None,
-    keep: Callable[[int, dict[str, Floats], dict[str, Entry]], None],
-) -> dict[str, Entry]:
-    """Returns the source's imatrix. After each layer, `keep` is given the streams and that layer's entries.
-
-    `long` holds any longer sequences. None of their tokens is held out.
+    Experts go in waves, of as many as give each token one on average. No result depends on the threads or the memory.
     """
-    first, saved, entries = earlier or (0, {}, {})
-    collector = Collector(model.source, cpu, entries)
-    texts = [chunks, long] if len(long) else [chunks]
-    streams = [_Stream(each, texts) for each in (model, *(target.unfinished for target in targets))]
-    for key, tensor in saved.items():
-        stream, _, name = key.partition("/")
-        streams[int(stream)].restore(name, tensor)
-    source = streams[0]
-    steps = source.network.calibrated
-    firsts = np.cumsum([0, *(len(batch.x) for batch in source.batches)])
-    output_hessians = cache(fisher.output_hessians)
-    is_fitted = np.pad(fitted_tokens(chunks), (0, long.size), constant_values=1)
-    is_tried = np.pad(trial_tokens(chunks), (0, long.size))
 
-    def fit_site(wanted: list[Site], originals: Weights, target: Target, stream: _Stream) -> dict[str, Tensor]:
-        site = wanted[0]
-        fitted = [linear for linear in site.linears if _is_fitted(linear, target.unfinished)]
-        if not fitted:
-            return {}
-        weights = {linear.name: floats_of(linear.weight.matrix(site.index)) for linear in fitted}
-        samples = [
-            _sample(wanted[index], own, stream.batches[index].x, source.goals.get(index), originals)
-            for index, own in enumerate(stream.sites)
-        ]
-        places = [firsts[index] + own.route.rows for index, own in enumerate(stream.sites)]
-        trial = _trial(samples, [np.flatnonzero(is_tried[own]) for own in places])
-        samples = [
-            replace(sample, gains=sample.gains * is_fitted[own]) for sample, own in zip(samples, places, strict=True)
-        ]
-        with blame(f"{model.source}: {site.names[0]}", OverflowError):
-            sums = hessian_sums(samples, weights[fitted[0].name].shape[0 if site.writes_residual else 1])
-            types = {name: target.unfinished.tensors[name].type for name in weights}
-            of_outputs = {name: output_hessians(name) for name in weights}
-            tensors = fit(
-                weights, types, sums, trial, site.writes_residual, scale_candidates, of_outputs, target.correction
-            )
-        for name, tensor in tensors.items():
-            target.put(name, site.index * tensor.rows, tensor.read_all())
-        return tensors
+    def __init__(
+        self,
+        model: Model,
+        targets: Sequence[Target],
+        chunks: Ints,
+        long: Ints,
+        scale_candidates: int,
+        fisher: Fisher,
+        ops: Backend,
+    ) -> None:
+        """`long` holds any longer sequences. None of their tokens is held out."""
+        self._model = model
+        self._targets = targets
+        self._scale_candidates = scale_candidates
+        self._output_hessians = cache(fisher.output_hessians)
+        self._ops = ops
+        texts = [chunks, long] if len(long) else [chunks]
+        self._source = Stream(model, ops, texts)
+        self._followers = [Stream(target.unfinished, ops, texts) for target in targets]
+        is_fitted = np.pad(fitted_tokens(chunks), (0, long.size), constant_values=1)
+        is_tried = np.pad(trial_tokens(chunks), (0, long.size))
+        ends = np.cumsum([len(batch.x) for batch in self._source.batches[:-1]], dtype=int)
+        self._uses = list(map(Uses, np.split(is_fitted, ends), np.split(is_tried, ends)))
+        self._collector = Collector(model.source, ops, {})
 
-    def follow(wanted: list[Site], originals: Weights, index: int) -> None:
-        stream = streams[1 + index]
-        site = stream.sites[0]
-        tensors = fit_site(wanted, originals, targets[index], stream)
-        needed = () if site.is_shown_only else site.linears
-        matrices = [host_product(tensors.get(own.name) or own.weight.matrix(site.index)) for own in needed]
-        stream.proceed(lambda site: [matrix(site.inputs) for matrix in matrices])
+    def run(self, earlier: Progress | None, keep: Keep) -> dict[str, Entry]:
+        """Returns the source's imatrix."""
+        first, saved, entries = earlier or (0, {}, {})
+        self._collector.entries |= entries
+        for index, stream in enumerate(self._streams):
+            prefix = f"{index}/"
+            stream.restore({key.removeprefix(prefix): x for key, x in saved.items() if key.startswith(prefix)})
+        layers = len(self._source.network.calibrated)
+        with progress("tune", layers - first) as advance:
+            for layer in range(first, layers):
+                self.tune_layer(layer)
+                changed = self._collector.settle()
+                if layer + 1 < layers:
+                    keep(layer + 1, self._state, changed)
+                advance(1)
+        return self._collector.entries
 
-    def tune_layer(layer: int) -> None:
-        originals = Weights(steps[layer].matrices(), HOST_BACKEND.get(), exact=False)
-        choices: list[dict[str, Ints]] = [{} for _ in source.batches]
-        for stream in streams:
+    def tune_layer(self, layer: int) -> None:
+        choices: list[dict[str, Ints]] = [{} for _ in self._source.batches]
+        for stream in self._streams:
             stream.enter(layer, choices)
-        while wanted := source.sites:
-            parallel_map(lambda pair: collector.observe(*pair), enumerate(wanted))
-            if not originals.holds(wanted[0]):
-                originals.fetch(wanted[0])
-            source.proceed(originals.products, leads=True)
-            map_within_memory(partial(follow, wanted, originals), range(len(targets)))
+        size = sparsity(self._source.network)
+        while wave := self._source.wave(size):
+            strands = zip(wave, *(stream.wave(size) for stream in self._followers), strict=True)
+            last = map_within_memory(self._ops.each, partial(self._tune_strand, wave, self._shares(wave)), strands)
+            for stream, outputs in zip(self._streams, zip(*last, strict=True), strict=True):
+                stream.finish(outputs)
+            del last, outputs
+        self._output_hessians.cache_clear()
 
-    with progress("tune", len(steps) - first) as advance:
-        for layer in range(first, len(steps)):
-            tune_layer(layer)
-            output_hessians.cache_clear()
-            changed = collector.settle()
-            if steps[layer + 1 :]:
-                arrays = {f"{i}/{key}": x for i, stream in enumerate(streams) for key, x in stream.arrays().items()}
-                keep(layer + 1, arrays, changed)
-            advance(1)
-    return collector.entries
+    @property
+    def _streams(self) -> list[Stream]:
+        return [self._source, *self._followers]
 
+    def _state(self) -> dict[str, Tensor]:
+        return {f"{index}/{key}": x for index, stream in enumerate(self._streams) for key, x in stream.state().items()}
 
-def _sample(wanted: Site, site: Site, x: Floats, goal: Floats | None, originals: Weights) -> Sample:
-    """`wanted` is the source's site, and `site` the quantized stream's, whose residual stream is `x`."""
-    rows = site.route.rows
-    gains = site.route.gains
+    def _shares(self, wave: Sequence[Strand]) -> list[Floats]:
+        """By batch. The experts of a wave all see the same error in the residual stream, so each takes a part.
 
-    def input_errors() -> Floats:
-        return _shortened(wanted.inputs - site.inputs)
+        The parts sum to more than the whole, since no expert can predict much of it.
+        """
 
-    def shortfall() -> Floats:
-        """What the unchanged matrix would leave between this residual stream and the source's."""
-        assert goal is not None
-        gap: Floats = goal - x[rows]
-        gap -= gains[:, None] * originals.products(site)[0]
-        gap = _shortened(gap)
-        gap /= np.maximum(gains, 1e-6)[:, None]
-        return gap
+        def shares(index: int) -> Floats:
+            counts = np.zeros(len(self._source.batches[index].x), np.float32)
+            for site in filter(None, (strand.runs[index].site for strand in wave)):
+                counts[site.route.rows] += 1
+            return np.asarray(counts.clip(1) ** -0.5, np.float32)
 
-    return Sample.tempered(site.inputs, gains, shortfall if site.writes_residual else input_errors)
+        return self._ops.each(shares, range(len(self._source.batches)))
 
+    def _tune_strand(self, wave: Sequence[Strand], shares: list[Floats], strands: Sequence[Strand]) -> list[Outputs]:
+        """One branch of every stream. Returns each one's answer to its last site, if it got there."""
+        source, *followers = strands
+        lessons = []
+        wanted: Outputs = []
+        for sites in source.sites():
+            self._ops.each(lambda pair: self._collector.observe(*pair), enumerate(sites))
+            lessons.append(Lesson(self._ops, sites, self._uses))
+            wanted = self._answer(source, sites, {})
 
-def _trial(samples: list[Sample], rows: list[Ints]) -> Trial | None:
-    """These rows of each sample, if they are enough to judge by."""
-    if sum(map(len, rows)) < _FEWEST_TRIED:
-        return None
+        def follow(target: Target, stream: Stream, strand: Strand) -> Outputs:
+            residual = Residual(source.batches, strand.batches, [y for (y,) in wanted], shares)
+            outputs: Outputs = []
+            for sites, lesson in zip(strand.sites(), lessons, strict=True):
+                tuned = self._fit(target, lesson, sites, residual if sites[0].writes_residual else None)
+                outputs = self._answer(strand, sites, tuned)
+            if len(wave) > 1:
+                return outputs
+            stream.finish([outputs])  # so that only one follower holds wide inputs
+            return []
 
-    def taken(sample: Sample, own: Ints) -> tuple[Floats, Floats]:
-        assert sample.targets
-        gains = sample.gains[own, None]
-        return gains * sample.inputs[own], gains * sample.targets()[own]
+        return [wanted, *map(follow, self._targets, self._followers, followers)]
 
-    parts = parallel_map(lambda pair: taken(*pair), [pair for pair in zip(samples, rows, strict=True) if len(pair[1])])
-    return Trial(*map(np.concatenate, zip(*parts, strict=True)))
+    def _fit(self, target: Target, lesson: Lesson, sites: list[Site], residual: Residual | None) -> dict[str, Tensor]:
+        """Writes the site's matrices to the target's file. Returns those that its stream must now meet."""
+        site = lesson.sites[0]
+        if not (types := target.fitted_at(site)):
+            return {}
 
+        def fit_one(linear: Linear) -> Tensor:
+            matrix = linear.weight.matrix(site.index)
+            kept = []
+            for first, data in fit.pieces(matrix, types[linear.name], self._output_hessians(linear.name)):
+                target.put(linear.name, site.index * matrix.rows + first, data)
+                kept.append(data[:0] if site.is_shown_only else data)
+            return Tensor(matrix.shape, types[linear.name], np.concatenate(kept).__getitem__)
 
-def _shortened(errors: Floats) -> Floats:
-    errors *= tempering(errors, _LONGEST_ERROR)[:, None]
-    return errors
+        with blame(f"{self._model.source}: {site.names[0]}", OverflowError):
+            hessian, move = lesson.study(sites, whole_sizes(types.values()), target.is_fine, residual)
+            fit = Fit(hessian, move, target.correction, self._scale_candidates)
+            linears = [linear for linear in site.linears if linear.name in types]
+            return dict(zip(types, map_within_memory(self._ops.each, fit_one, linears), strict=True))
+
+    def _answer(self, strand: Strand, sites: list[Site], tuned: Mapping[str, Tensor]) -> Outputs:
+        """A last site's products are returned, since they must be added in order. Any other's are sent."""
+        site = sites[0]
+
+        def packed(linear: Linear) -> Product:
+            return self._ops.pack(tuned.get(linear.name) or linear.weight.matrix(site.index), Precision.FINE)
+
+        products = self._ops.each(packed, () if site.is_shown_only else site.linears)
+        if site.is_last:
+            return self._ops.each(lambda own: [product(own.inputs) for product in products], sites)
+        pairs = zip(strand.runs, sites, strict=True)
+        self._ops.each(lambda pair: pair[0].send([product(pair[1].inputs) for product in products]), pairs)
+        return []

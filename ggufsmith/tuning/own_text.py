@@ -14,6 +14,7 @@ from ggufsmith.core.threads import Item
 from ggufsmith.data import CALIBRATION_TEXT, PROMPTS
 from ggufsmith.defaults import CALIBRATION_TOKENS, LONG_CONTEXT
 from ggufsmith.runtime.architectures import context_length, generates, network_for
+from ggufsmith.runtime.backends.operations import Precision
 from ggufsmith.runtime.chat.prompts import Prompter
 from ggufsmith.runtime.generation.batched import continuations, is_bound_by_disk
 from ggufsmith.runtime.generation.sampling import Sampling
@@ -77,7 +78,7 @@ def write_text(model: Model, tokens: int) -> str:
             break
         prompts.append(prompt[answer - context :])
         left -= len(prompts[-1]) + answer
-    answers = continuations(model, prompts, answer, _SAMPLING, tokenizer.stops.__contains__)
+    answers = continuations(model, prompts, answer, _SAMPLING, tokenizer.stops.__contains__, Precision.ROUGH)
     return "\n\n".join(tokenizer.decode(a + b, special=True) for a, b in zip(prompts, answers, strict=True))
 
 

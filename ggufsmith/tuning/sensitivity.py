@@ -15,18 +15,21 @@ from ggufsmith.quant.formats.codec import decode, encode
 from ggufsmith.quant.formats.table import FORMATS
 from ggufsmith.quant.planning.roles import candidate_types, is_native, is_quantizable
 from ggufsmith.quant.rounding.fold import EMBEDDING
-from ggufsmith.quant.rounding.hessian import Hessian
+from ggufsmith.quant.rounding.hessian import Hessian, whole_sizes
 from ggufsmith.quant.tensors import floats_of
 from ggufsmith.runtime.architectures import generates, network_for
+from ggufsmith.runtime.backends.choice import HOST_BACKEND
+from ggufsmith.runtime.backends.operations import Precision
 from ggufsmith.runtime.evaluation.chunks import evenly
 from ggufsmith.runtime.passes.costs import FISHER_PASSES, FISHER_TOKENS
 from ggufsmith.runtime.passes.gradients import Trace, walk_back
-from ggufsmith.runtime.passes.hessians import Sample, hessian_sums
+from ggufsmith.runtime.passes.hessians import gram_of, tempered
 from ggufsmith.tuning.fisher import Fisher
 from ggufsmith.tuning.fitting import rounded
 
 Losses = dict[str, dict[Type, float]]
 
+_SCALE_CANDIDATES = EFFORTS["tuned"].scale_candidates
 _ROWS = 24  # sampled from each matrix
 _EXPERTS = 4  # rounded for each tensor; the others count by their share of the gradient
 
@@ -85,7 +88,7 @@ def _tensor_losses(traces: list[Trace], fisher: Fisher) -> Losses:
         rows = [np.sum([t.rows[i] for t in own], axis=0, dtype=float) * relief for i, relief in enumerate(reliefs)]
         return _site_losses(own, [stack.matrix(expert) for stack in stacks], rows)
 
-    measured = parallel_map(expert_losses, chosen)
+    measured = HOST_BACKEND.get().each(expert_losses, chosen)
     losses = Losses()
     for index, name in enumerate(names):
         gradients = np.array([trace.rows[index].sum(dtype=float) for trace in traces])
@@ -98,7 +101,7 @@ def _relief(bands: list[Hessian]) -> float:
     """The share of the rows' errors that is left once later rows have made up for them."""
     if not bands:
         return 1.0
-    alone = sum(float((band.costs @ np.linalg.inv(band.upper).T ** 2).sum()) for band in bands)
+    alone = sum(parallel_map(lambda band: float((band.costs @ np.linalg.inv(band.upper).T ** 2).sum()), bands))
     return sum(float(band.costs.sum()) for band in bands) / alone
 
 
@@ -110,32 +113,33 @@ def _sampled_rows(tensor: Tensor, weights: Floats) -> Floats:
 
 def _site_losses(traces: list[Trace], matrices: list[Tensor], row_weights: list[Floats]) -> list[dict[Type, float]]:
     """The rounding sees the inputs as tuning will, and is judged with each token counted by its gradient."""
+    ops = HOST_BACKEND.get()
     types = candidate_types(matrices[0])
-    inputs = np.concatenate([trace.site.inputs for trace in traces])
-    samples = [Sample.tempered(t.site.inputs, t.site.route.gains) for t in traces]
-    hessian = hessian_sums(samples).hessian(types)
-    noise = {block: _input_noise(inputs, block) for block in {FORMATS[t].block for t in types if t in FORMATS}}
+    blocks = {FORMATS[type].block for type in types if type in FORMATS}
+    samples = parallel_map(lambda trace: tempered(ops, trace.site.inputs, trace.site.route.gains), traces)
+    hessian = gram_of(ops, samples).hessian(whole_sizes(types))
+    noises = parallel_map(lambda trace: {block: _input_noise(trace.site.inputs, block) for block in blocks}, traces)
 
     def losses(index: int) -> dict[Type, float]:
-        tensor = matrices[index]
-        weights = row_weights[index]
+        sample = _sampled_rows(matrices[index], row_weights[index])
         shares = np.concatenate([trace.tokens[index] for trace in traces])
         shares /= max(shares.sum(), 1e-37)
-        sample = _sampled_rows(tensor, weights)
+
+        def error(type: Type) -> Floats:
+            return floats_of(rounded(hessian.ordered(sample), hessian, type, _SCALE_CANDIDATES)) - sample
+
+        errors = ops.pack(Tensor.from_floats(np.concatenate(ops.each(error, types))), Precision.ROUGH)
+        squares = np.concatenate(ops.each(lambda trace: errors(trace.site.inputs) ** 2, traces))
+        totals = (shares @ squares).reshape(len(types), _ROWS).sum(axis=1, dtype=float)
+        variances = {block: shares @ np.concatenate([noise[block] for noise in noises]) for block in blocks}
         result = {}
-        errors = [
-            floats_of(rounded(sample.take(hessian.order, axis=1), hessian, type, EFFORTS["tuned"].scale_candidates))
-            - sample
-            for type in types
-        ]
-        totals = (shares @ (inputs @ np.concatenate(errors).T) ** 2).reshape(len(types), _ROWS).sum(axis=1, dtype=float)
         for type, total in zip(types, totals, strict=True):
             if format := FORMATS.get(type):
-                total += (sample**2 @ np.repeat(shares @ noise[format.block], format.block)).sum()
-            result[type] = float(total * weights.sum() / _ROWS)
+                total += (sample**2 @ variances[format.block].repeat(format.block)).sum()
+            result[type] = float(total * row_weights[index].sum() / _ROWS)
         return result
 
-    return [losses(index) for index in range(len(matrices))]
+    return ops.each(losses, range(len(matrices)))
 
 
 def _input_noise(inputs: Floats, block: int) -> Floats:

@@ -1,41 +1,57 @@
-"""The dense algebra of GPTQ, which another device may take over from LAPACK."""
+"""Where the dense algebra of tuning runs. It is written once, in what NumPy's arrays and torch's have in common."""
 
-from contextvars import ContextVar
-from typing import Any, Protocol, cast
+from collections.abc import Callable, Iterable
+from typing import Any, Protocol
 
 import numpy as np
 
-from ggufsmith.core.model import Floats
+from ggufsmith.core.model import Floats, Ints
+from ggufsmith.core.threads import Item, Result, parallel_map
 
 Held = Any  # an array on the device, which slices and multiplies as NumPy's do
 
 
 class Algebra(Protocol):
-    def put(self, x: Floats) -> Held: ...
+    tile: int  # rows or columns in one task
+
+    def each(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """Tasks that use the device: side by side on the CPU, and in turn on a GPU."""
+
+    def put(self, x: Floats | Ints) -> Held:
+        """What is there already stays."""
+
     def get(self, x: Held) -> Floats: ...
+    def zeros(self, rows: int, columns: int) -> Held: ...
+    def take_columns(self, x: Held, columns: Held) -> Held: ...
 
-    def invert_root(self, h: Floats) -> bool:
-        """H = L Lᵀ becomes L⁻¹, in the lower triangle. Returns False if H is not positive definite."""
+    def dots(self, a: Held, b: Held) -> Floats:
+        """Of each pair of rows."""
 
-    def times_upper(self, x: Floats, upper: Held, transposed: bool) -> None:
-        """x becomes x @ upper, or x @ upper.T."""
-
-    def subtract_product(self, x: Held, a: Floats, b: Held, first: int) -> None:
-        """x[:, first:] -= a[:, : len(b)] @ b[:, first:]"""
-
-
-class _Lapack:
-    def __init__(self) -> None:
-        from ggufsmith.quant import _lapack
-
-        self.invert_root = _lapack.invert_root
-        self.times_upper = _lapack.times_upper
-        self.subtract_product = _lapack.subtract_product
-        self.put = self.get = np.ascontiguousarray
+    def inverse_root(self, h: Held) -> Held | None:
+        """R⁻¹, where H = R Rᵀ and R is upper triangular. Only H's upper triangle counts. None if there is no R."""
 
 
-ALGEBRA: ContextVar[Algebra | None] = ContextVar("algebra", default=None)
+class _Host:
+    tile = 256
+    each = staticmethod(parallel_map)
+    put = staticmethod(np.asarray)
+    get = staticmethod(np.ascontiguousarray)
+
+    def zeros(self, rows: int, columns: int) -> Floats:
+        return np.zeros((rows, columns), np.float32)
+
+    def take_columns(self, x: Floats, columns: Ints) -> Floats:
+        return x.take(columns, axis=1)
+
+    def dots(self, a: Floats, b: Floats) -> Floats:
+        result: Floats = np.einsum("ij,ij->i", a, b)
+        return result
+
+    def inverse_root(self, h: Floats) -> Floats | None:
+        from ggufsmith.quant._lapack import invert_root
+
+        flipped = h[::-1, ::-1].copy()
+        return np.triu(flipped[::-1, ::-1]) if invert_root(flipped) else None
 
 
-def algebra() -> Algebra:
-    return ALGEBRA.get() or cast(Algebra, _Lapack())
+HOST: Algebra = _Host()

@@ -49,12 +49,11 @@ class Correction:
         coarsest = max(map(nominal_error, set(types)))
         return Correction(min(0.35, 2 * coarsest), min(0.5, 5 * coarsest))
 
-    def bound(self, move: Floats, weights: Floats) -> None:
-        """Shortens the move, in place."""
-        own, moved = (np.sqrt(np.einsum("ij,ij->i", x, x, dtype=float)) for x in (weights, move))
+    def bounding(self, moved: NDArray[np.float64], own: NDArray[np.float64]) -> Floats:
+        """The factor that holds each row's move within it, from the lengths of the moves and of the rows."""
         factors = np.minimum(1, self.row * own / np.maximum(moved, 1e-300))
         factors *= min(1, self.matrix * np.linalg.norm(own) / max(np.linalg.norm(factors * moved), 1e-300))
-        move *= factors[:, None].astype(np.float32)
+        return np.asarray(factors, np.float32)
 
 
 UNBOUNDED = Correction(0.6, math.inf)  # as version 0.3.0 tuned

@@ -6,7 +6,9 @@ from typing import Any
 from ggufsmith.core.memory import new_floats
 from ggufsmith.core.model import Floats, Tensor
 from ggufsmith.runtime.backends import cpu
-from ggufsmith.runtime.backends.operations import Array, Backend, Product
+from ggufsmith.runtime.backends.operations import Array, Backend, Precision, Product
+
+_OF_DEVICE = frozenset({"algebra", "each", "free_memory", "least_batch", "lowered_precision", "moments"})
 
 
 @dataclass(frozen=True)
@@ -14,28 +16,17 @@ class Offload:
     device: Backend
 
     def __getattr__(self, operation: str) -> Any:
-        return getattr(cpu, operation)
+        return getattr(self.device if operation in _OF_DEVICE else cpu, operation)
 
-    def pack(self, tensor: Tensor, exact: bool = True) -> Product:
-        return _Product(self, self.device.pack(tensor, exact))
+    def pack(self, tensor: Tensor, precision: Precision = Precision.EXACT) -> Product:
+        held = self.device.pack(tensor, precision)
+        return lambda x: self._fetch(held(self.device.put(x)))
 
     def attend(self, q: Floats, k: Floats, v: Floats, *how: Any) -> Floats:
-        return self.fetch(self.device.attend(self.device.put(q), self.device.put(k), self.device.put(v), *how))
+        return self._fetch(self.device.attend(self.device.put(q), self.device.put(k), self.device.put(v), *how))
 
-    def fetch(self, x: Array) -> Floats:
+    def _fetch(self, x: Array) -> Floats:
         """Into memory that can spill to disk."""
         out = new_floats(*x.shape)
         out[:] = self.device.get(x)
         return out
-
-
-@dataclass(frozen=True)
-class _Product:
-    backend: Offload
-    held: Product
-
-    def __call__(self, x: Floats) -> Floats:
-        return self.backend.fetch(self.held(self.backend.device.put(x)))
-
-    def add_product(self, x: Floats, out: Floats, rows: int) -> None:
-        self.held.add_product(x, out, rows)

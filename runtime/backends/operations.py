@@ -3,17 +3,51 @@
 An operation that returns an array may overwrite its first argument to make it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 from ggufsmith.core.model import Floats, Ints, Tensor
+from ggufsmith.core.threads import Item, Result
+from ggufsmith.quant.rounding.algebra import Algebra, Held
 from ggufsmith.runtime.backends.sequences import Cache, Sequences
 
 Array = Any
 Elementwise = Literal["sigmoid", "tanh", "softplus", "squared_relu"]
 NO_WINDOW = 1 << 40
+
+
+class Precision(IntEnum):
+    """The least that a product must have. Quantized weights meet 8-bit inputs at any, as they do in llama.cpp."""
+
+    EXACT = 1  # F32 weights multiply in F32
+    FINE = 2  # better than BF16
+    ROUGH = 4  # 8 bits, which is enough for statistics
+
+
+class Sample(NamedTuple):
+    """Some tokens' vectors, and a factor on each."""
+
+    values: Array
+    gains: Floats
+
+
+def token_count(samples: Iterable[Sample]) -> int:
+    return sum(len(sample.gains) for sample in samples)
+
+
+def tokens_of(samples: Sequence[Sample], tokens: slice) -> list[Sample]:
+    """A run of their tokens, as views. Even an empty run has a sample."""
+    taken = []
+    first = 0
+    for values, gains in samples:
+        rows = slice(max(tokens.start - first, 0), min(tokens.stop - first, len(gains)))
+        if rows.start < rows.stop:
+            taken.append(Sample(values[rows], gains[rows]))
+        first += len(gains)
+    return taken or [Sample(samples[0].values[:0], samples[0].gains[:0])]
 
 
 class Activation(IntEnum):
@@ -51,31 +85,38 @@ class Angles:
     halves: bool  # feature j turns with j + pairs; else 2j with 2j + 1
 
 
-class Product(Protocol):
-    """A weight matrix, where its device wants it."""
-
-    def __call__(self, x: Array) -> Array:
-        """(tokens, columns) to (tokens, rows)."""
-
-    def add_product(self, x: Floats, out: Floats, rows: int) -> None:
-        """Add the product with the first `rows` rows to as many columns of `out`, on this thread."""
-
-
+# A weight matrix, where its device wants it: (tokens, columns) to (tokens, rows).
+Product = Callable[[Array], Array]
 # A stack of matrices for generation. It is given the inputs, a cell that holds the matrix's index, and the cache.
 Resident = Callable[[Array, Ints, Cache], Array]
 
 
 class Backend(Protocol):
+    algebra: Algebra  # on the same device
+    least_batch: int  # the tokens that keep it busy
+
+    def each(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        """Tasks that use the device: side by side on the CPU, and in turn on a GPU."""
+
+    def free_memory(self) -> int:
+        """Bytes, where its weights are."""
+
+    def lowered_precision(self) -> AbstractContextManager[None]:
+        """Within this block, everything may be as coarse as a `FINE` product."""
+
     def put(self, x: Floats) -> Array: ...
     def get(self, x: Array) -> Floats: ...
-
-    def pack(self, tensor: Tensor, exact: bool = True) -> Product:
-        """F32 weights multiply in F32 if `exact`, and otherwise as the 16-bit floats do."""
-
+    def pack(self, tensor: Tensor, precision: Precision = Precision.EXACT) -> Product: ...
     def pack_resident(self, tensors: Sequence[Tensor]) -> Sequence[Resident]: ...
 
     def column_squares(self, x: Array) -> Floats:
         """(features,): summed over the tokens."""
+
+    def row_squares(self, x: Array) -> Floats:
+        """(tokens,): summed over the features."""
+
+    def moments(self, left: Sequence[Sample] | None, right: Sequence[Sample]) -> Held:
+        """The outer products of the two sides, summed roughly over their tokens. Without `left`, a Gram matrix."""
 
     def zeros_like(self, x: Array) -> Array: ...
     def copy(self, x: Array) -> Array: ...

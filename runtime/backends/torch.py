@@ -1,27 +1,45 @@
 """The back end for GPUs. The device holds a pass's activations, and the weights that are in use."""
 
 import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from ggufsmith.core.errors import InputError
-from ggufsmith.core.model import Floats, Ints, Tensor
-from ggufsmith.core.threads import parallel_map, slices
-from ggufsmith.quant.formats.codec import decode
+from ggufsmith.core.memory import available_memory
+from ggufsmith.core.model import Bytes, Floats, Ints, Tensor, Type
+from ggufsmith.core.threads import Item, Result, slices
 from ggufsmith.quant.formats.table import FORMATS
-from ggufsmith.runtime.backends.operations import Activation, Angles, Array, Elementwise, Heads, Resident, Routing
+from ggufsmith.quant.rounding.algebra import Algebra, Held
+from ggufsmith.quant.tensors import floats_of, in_memory
+from ggufsmith.runtime.backends.operations import (
+    Activation,
+    Angles,
+    Array,
+    Elementwise,
+    Heads,
+    Precision,
+    Product,
+    Resident,
+    Routing,
+    Sample,
+)
 from ggufsmith.runtime.backends.sequences import Cache, Sequences, kept
+from ggufsmith.runtime.backends.torch_algebra import TorchAlgebra
 
+_HALVES = {Type.F16: "float16", Type.BF16: "bfloat16"}
 _QUERIES = 1024  # whose scores are held at once
 _DELTA_CHUNK = 64  # tokens that the delta rule takes in one solve
 _LEAST_SHARES = 2.0**-14  # llama.cpp divides by no smaller a sum
 
 
 class Torch:
-    """A `Backend`."""
+    """A `Backend`, driven from one thread."""
+
+    least_batch = 4096
 
     def __init__(self, device: str) -> None:
         try:
@@ -33,31 +51,66 @@ class Torch:
         except (RuntimeError, AssertionError) as error:
             raise InputError(f"torch cannot use the device {device}: {str(error).splitlines()[0]}") from error
         self._functional = self.torch.nn.functional
+        self.algebra: Algebra = TorchAlgebra(self)
 
-    def put(self, x: Floats | Ints) -> Array:
+    def each(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        return list(map(function, items))
+
+    def free_memory(self) -> int:
+        if self.device.type != "cuda":
+            return available_memory()
+        cuda = self.torch.cuda
+        cached = cuda.memory_reserved(self.device) - cuda.memory_allocated(self.device)
+        return int(cuda.mem_get_info(self.device)[0] + cached)
+
+    @contextmanager
+    def lowered_precision(self) -> Iterator[None]:
+        """TF32, whose 10 bits of fraction hold any 16-bit weight."""
+        matmul = self.torch.backends.cuda.matmul
+        before = matmul.allow_tf32
+        matmul.allow_tf32 = True
+        try:
+            yield
+        finally:
+            matmul.allow_tf32 = before
+
+    def put(self, x: Floats | Ints | Bytes) -> Array:
+        if self.torch.is_tensor(x):
+            return x
         return self.torch.from_numpy(np.require(x, requirements=["C", "W"])).to(self.device)
 
     def get(self, x: Array) -> Floats:
         result: Floats = x.contiguous().cpu().numpy()
         return result
 
-    def pack(self, tensor: Tensor, exact: bool = True) -> "_Product":
-        weights = self.torch.empty(tensor.rows, tensor.columns, device=self.device)
-
-        def fill(rows: slice) -> None:
-            weights[rows] = self.put(decode(tensor.read(rows), tensor.type))
-
-        parallel_map(fill, tensor.row_slices())
-        return _Product(self, weights, FORMATS[tensor.type].block if tensor.type in FORMATS else 0)
+    def pack(self, tensor: Tensor, precision: Precision = Precision.EXACT) -> Product:
+        if half := _HALVES.get(tensor.type):
+            weights = self.put(in_memory(tensor).read_all()).view(getattr(self.torch, half))
+        else:
+            weights = self.put(floats_of(tensor).reshape(tensor.rows, -1))
+        block = FORMATS[tensor.type].block if tensor.type in FORMATS else 0
+        return lambda x: (_rounded(x, block) if block else x) @ weights.float().T
 
     def pack_resident(self, tensors: Sequence[Tensor]) -> list[Resident]:
-        def multiply(matrices: list[_Product], x: Array, index: Ints, cache: Cache) -> Array:
+        def multiply(matrices: list[Product], x: Array, index: Ints, cache: Cache) -> Array:
             return matrices[index[0]](x)
 
         return [partial(multiply, [self.pack(t.matrix(i)) for i in range(t.matrices)]) for t in tensors]
 
     def column_squares(self, x: Array) -> Floats:
         return self.get(x.square().sum(0))
+
+    def row_squares(self, x: Array) -> Floats:
+        return self.get(x.square().sum(1))
+
+    def moments(self, left: Sequence[Sample] | None, right: Sequence[Sample]) -> Held:
+        def scaled(sample: Sample) -> Array:
+            return self.put(sample.values) * self.put(sample.gains[:, None])
+
+        sums = self.algebra.zeros((left or right)[0].values.shape[1], right[0].values.shape[1])
+        for index, x in enumerate(map(scaled, right)):
+            sums.addmm_((scaled(left[index]) if left else x).T, x)
+        return sums
 
     def zeros_like(self, x: Array) -> Array:
         return self.torch.zeros_like(x)
@@ -245,23 +298,9 @@ def _scores(logits: Array, routing: Routing) -> Array:
     return logits.sigmoid() if routing.sigmoid else logits.softmax(-1)
 
 
-class _Product:
-    def __init__(self, backend: Torch, weights: Array, block: int) -> None:
-        self._backend = backend
-        self._weights = weights
-        self._block = block
-
-    def __call__(self, x: Array) -> Array:
-        return self._rounded(x) @ self._weights.T
-
-    def add_product(self, x: Floats, out: Floats, rows: int) -> None:
-        out[:, :rows] += self._backend.get(self._rounded(self._backend.put(x)) @ self._weights[:rows].T)
-
-    def _rounded(self, x: Array) -> Array:
-        """A quantized matrix meets inputs rounded to 8 bits, as it does in llama.cpp."""
-        if not self._block:
-            return x
-        blocks = _by_size(x, self._block)
-        unit = blocks.abs().amax(-1, keepdim=True) / 127
-        levels = (blocks * (1 / unit.clamp(min=1e-30))).round()
-        return (levels * (unit.half() if self._block == 32 else unit)).flatten(1)
+def _rounded(x: Array, block: int) -> Array:
+    """A quantized matrix meets inputs rounded to 8 bits, as it does in llama.cpp."""
+    blocks = _by_size(x, block)
+    unit = blocks.abs().amax(-1, keepdim=True) / 127
+    levels = (blocks * (1 / unit.clamp(min=1e-30))).round()
+    return (levels * (unit.half() if block == 32 else unit)).flatten(1)

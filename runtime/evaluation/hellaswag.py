@@ -16,7 +16,7 @@ from ggufsmith.core.threads import parallel_map, slices
 from ggufsmith.runtime.architectures import network_for
 from ggufsmith.runtime.backends.cpu.matrix import TOKEN_BLOCK
 from ggufsmith.runtime.backends.cpu.scores import log_softmax
-from ggufsmith.runtime.passes.layers import output_head
+from ggufsmith.runtime.passes.logits import Output
 from ggufsmith.runtime.passes.sequences import Tree, passes_of
 from ggufsmith.runtime.tokenizers.tokenizer import Tokenizer
 
@@ -88,7 +88,7 @@ def score_tasks(model: Model, tasks: list[Task]) -> HellaSwag:
     if not network.head.output or min(map(_shared, sequences)) < 1:
         raise InputError(f"{model.source}: HellaSwag needs a decoder, and tasks with a context")
     plans = [_plan(task) for task in sequences]
-    head = output_head(network.head)
+    head = Output(network.head)
     scores = list[Floats]()
     waiting = iter(plans)
     with progress("evaluate", sum(len(tree.tokens) for tree, _, _ in plans) * len(network.layers)) as advance:

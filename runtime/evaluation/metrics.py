@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,10 +13,10 @@ from ggufsmith.core.progress import Advance, progress
 from ggufsmith.core.threads import parallel_map, slices
 from ggufsmith.display import aligned, table
 from ggufsmith.runtime.architectures import network_for
-from ggufsmith.runtime.backends.cpu.matrix import TOKEN_BLOCK
-from ggufsmith.runtime.backends.cpu.scores import divergence, log_softmax
+from ggufsmith.runtime.backends.cpu.scores import LOGIT_ROWS, divergence, log_softmax
 from ggufsmith.runtime.network import Network
-from ggufsmith.runtime.passes.layers import final_states, output_head, passes
+from ggufsmith.runtime.passes.layers import final_states, passes
+from ggufsmith.runtime.passes.logits import outputs_of, token_groups
 
 _KLD_FLOOR = -16.0  # base log-probabilities below this are left out
 
@@ -95,23 +96,26 @@ def _score_pass(networks: list[Network], chunks: Ints, advance: Advance) -> NDAr
 
 def state_scores(networks: list[Network], states: list[Floats], targets: Ints, advance: Advance) -> NDArray[np.float64]:
     """As `token_scores`, from each network's final states. It advances by one in all."""
-    heads = [output_head(network.head) for network in networks]
+    outputs = outputs_of([network.head for network in networks])
     scores = np.empty((len(networks), 3, len(targets)))
 
-    def score(rows: slice) -> None:
-        base = None
-        for head, state, (loss, kld, agrees) in zip(heads, states, scores[:, :, rows], strict=True):
-            log_probs = log_softmax(head(state[rows]))
-            loss[:] = -log_probs[np.arange(len(log_probs)), targets[rows]]
-            if base is None:
-                base = log_probs
-                favourites = log_probs.argmax(axis=1)
-            else:
-                kld[:] = divergence(base, log_probs, _KLD_FLOOR)
-                agrees[:] = log_probs.argmax(axis=1) == favourites
-        advance((rows.stop - rows.start) / len(targets))
+    def score(logits: Floats, base: Floats, group: slice, own: NDArray[np.float64], rows: slice) -> None:
+        """The logits give way to log-probabilities, which the base's already have."""
+        loss, kld, agrees = own[:, group][:, rows]
+        log_probs = log_softmax(logits[rows])
+        loss[:] = -log_probs[np.arange(len(log_probs)), targets[group][rows]]
+        if logits is not base:
+            kld[:] = divergence(base[rows], log_probs, _KLD_FLOOR)
+            agrees[:] = log_probs.argmax(axis=1) == base[rows].argmax(axis=1)
 
-    parallel_map(score, slices(len(targets), TOKEN_BLOCK))
+    for group in token_groups(outputs, len(targets)):
+        base = None
+        for output, state, own in zip(outputs, states, scores, strict=True):
+            logits = output(state[group])
+            base = logits if base is None else base
+            parallel_map(partial(score, logits, base, group, own), slices(len(logits), LOGIT_ROWS))
+            del logits
+        advance((group.stop - group.start) / len(targets))
     return scores
 
 

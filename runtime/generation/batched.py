@@ -15,20 +15,22 @@ from ggufsmith.core.threads import parallel_map, slices
 from ggufsmith.runtime.architectures import network_for
 from ggufsmith.runtime.backends import cpu
 from ggufsmith.runtime.backends.choice import HOST_BACKEND
-from ggufsmith.runtime.backends.operations import Backend
+from ggufsmith.runtime.backends.operations import Backend, Precision
 from ggufsmith.runtime.backends.sequences import Cache, Sequences
 from ggufsmith.runtime.generation.sampling import Sampler, Sampling
 from ggufsmith.runtime.modules.batch import Batch
 from ggufsmith.runtime.modules.linear import Linear
 from ggufsmith.runtime.network import Network
 from ggufsmith.runtime.passes.costs import Costs
-from ggufsmith.runtime.passes.layers import batch_tokens, drive, output_head, run_layer
+from ggufsmith.runtime.passes.layers import batch_tokens, drive, run_layer
+from ggufsmith.runtime.passes.logits import Output
 from ggufsmith.runtime.passes.sequences import groups_of
 from ggufsmith.runtime.passes.weights import HELD_WEIGHTS, Weights
 
 _MOST_ROWS = 512  # more would make no step cheaper for each token
 _CACHE_SHARE = 0.4  # of the free memory
 _WEIGHT_SHARE = 0.35  # of it, for layers that stay packed from step to step
+_DEVICE_SHARE = 0.8  # of a GPU's, which holds no cache
 _SPARSE = 4  # times its active weights
 
 # The operations that mix a sequence's tokens, and how many of their first arguments have a row for each token.
@@ -76,16 +78,20 @@ class _SideBySide:
 class _Stepper:
     """Takes rows' new tokens through the network."""
 
-    def __init__(self, network: Network, memory: float) -> None:
+    def __init__(self, network: Network, precision: Precision) -> None:
+        ops = HOST_BACKEND.get()
+        memory = ops.free_memory() * (_WEIGHT_SHARE if ops is cpu else _DEVICE_SHARE)
+        memory -= 2 * network.n_vocab * network.width
         self._network = network
-        self._head = output_head(network.head, exact=False)
+        self._precision = precision
+        self._head = Output(network.head, Precision.FINE, is_held=memory > 0)
         self._held: list[Weights] = []  # of the first layers
-        for layer in network.layers if HOST_BACKEND.get() is cpu else ():
+        for layer in network.layers:
             weights = sum(linear.weight.size for linear in layer.all_of(Linear))
-            memory -= 2 * weights
+            memory -= weights * (1 if ops is cpu and precision == Precision.ROUGH else 2)
             if memory < 0 or weights > HELD_WEIGHTS:
                 break
-            self._held.append(Weights(layer.matrices(), cpu, exact=False))
+            self._held.append(Weights(layer.matrices(), ops, precision))
 
     def logits(self, rows: list[_Row]) -> Floats:
         """After each row's last token."""
@@ -95,7 +101,7 @@ class _Stepper:
         for layer, weights in zip(network.layers, self._held, strict=False):
             drive([layer.forward(batch) for batch in batches], weights, lambda _: None)
         for layer in network.layers[len(self._held) :]:
-            run_layer(layer, batches, lambda _: None, exact=False)
+            run_layer(layer, batches, lambda _: None, precision=self._precision)
         states = np.concatenate([network.head.states(batch) for batch in batches])
         logits = self._head(states[np.cumsum([row.segment[0] for row in rows]) - 1])
         for row in rows:
@@ -109,14 +115,25 @@ class _Stepper:
 
 
 def is_bound_by_disk(model: Model) -> bool:
-    """A sparse model that the memory cannot hold takes far longer to read for each step than to run on a whole text."""
+    """Whether reading it for each step would take far longer than running it on a whole text.
+
+    So it is for a sparse model that the memory cannot hold, and for a streamed one whose layers cannot stay packed.
+    """
     size = sum(tensor.nbytes for tensor in model.tensors.values())
+    memory = psutil.virtual_memory().total
+    if model.is_streamed:
+        return size > _WEIGHT_SHARE * memory
     costs = Costs.of(model)
-    return size > psutil.virtual_memory().total and costs.all_weights > _SPARSE * costs.active_weights
+    return size > memory and costs.all_weights > _SPARSE * costs.active_weights
 
 
 def continuations(
-    model: Model, prompts: Sequence[Sequence[int]], count: int, sampling: Sampling, ends: Callable[[int], bool]
+    model: Model,
+    prompts: Sequence[Sequence[int]],
+    count: int,
+    sampling: Sampling,
+    ends: Callable[[int], bool],
+    precision: Precision = Precision.FINE,
 ) -> list[list[int]]:
     """For each prompt, `count` tokens, or up to the first that `ends` it.
 
@@ -125,7 +142,7 @@ def continuations(
     longest = max(map(len, prompts)) + count
     network = network_for(model, longest)
     memory = available_memory()
-    stepper = _Stepper(network, _WEIGHT_SHARE * memory)
+    stepper = _Stepper(network, precision)
     positions = sum(map(len, prompts)) / len(prompts) + count
     row_bytes = 4 * sum(positions * (f.cached + f.repeated) + f.state for f in network.footprints)
     waves = -(-len(prompts) // max(1, min(_MOST_ROWS, int(_CACHE_SHARE * memory / row_bytes))))
@@ -135,7 +152,7 @@ def continuations(
         return _Row(list(prompt), Sampler(replace(sampling, seed=index)), Cache(len(prompt) + count))
 
     written = []
-    with progress("generate", len(prompts) * count) as advance:
+    with progress("generate", len(prompts) * count) as advance, HOST_BACKEND.get().lowered_precision():
         for wave in slices(len(prompts), -(-len(prompts) // waves)):
             rows = [row(index) for index in range(wave.start, wave.stop)]
             _extend(stepper, rows, count, ends, advance)

@@ -38,6 +38,11 @@ class Linear(Module):
     def active_weights(self) -> int:
         return self.active * self.weight.size // self.weight.matrices
 
+    @property
+    def is_wide(self) -> bool:
+        """Whether its inputs are far longer than its outputs."""
+        return self.weight.columns >= 2 * self.weight.shape[-2]
+
     def matrices(self) -> Iterator[tuple["Linear", int]]:
         return ((self, index) for index in range(self.weight.matrices))
 

@@ -1,15 +1,23 @@
 """Roughly what running a model takes, summed over its modules."""
 
 from dataclasses import dataclass
+from itertools import groupby
 
 from ggufsmith.core.model import Model
+from ggufsmith.core.threads import thread_count
 from ggufsmith.quant.planning.speed import Times
 from ggufsmith.runtime.architectures import network_for
+from ggufsmith.runtime.backends.choice import BACKEND
+from ggufsmith.runtime.backends.cpu.matrix import TOKEN_BLOCK
 from ggufsmith.runtime.modules.attention import Attention
 from ggufsmith.runtime.modules.linear import Linear
 from ggufsmith.runtime.modules.module import Footprint
-from ggufsmith.runtime.passes.weights import HELD_WEIGHTS
+from ggufsmith.runtime.modules.moe import MoE
+from ggufsmith.runtime.passes.layers import batch_tokens, sparsity
+from ggufsmith.runtime.passes.logits import HELD_LOGITS
+from ggufsmith.runtime.passes.weights import HELD_WEIGHTS, held_weights
 
+FITTED_WEIGHTS = 3 << 25  # that are tuned at once. A larger matrix goes in pieces.
 FISHER_TOKENS = 8192  # in one backward pass
 FISHER_PASSES = 2  # at most
 _PROGRAM = 250_000_000  # bytes, of Python, its libraries and a vocabulary
@@ -21,16 +29,30 @@ _PEER_PADDING = 256  # its cache is a multiple of this
 class Costs:
     layers: int
     width: int
+    vocabulary: int
+    sparsity: int
     side_width: int  # of the values that cross layers beside the residual stream
+    cached: int  # numbers that generation keeps for each position
     widest_input: int  # of any matrix
-    widest_outputs: int  # of any module's matrices together, which a halted layer may hold
+    widest_layer: int  # numbers that go into a layer's matrices and come out, for one token
+    largest_matrix: int
     layer_weights: int  # that are held at once
     head_weights: int
-    all_weights: int  # in the layers
+    all_weights: int  # in the layers and the predictors
     active_weights: int  # of those, that one token meets
-    predictor_weights: int  # and in the predictors, which only calibration runs
-    active_squares: int  # the sum of all those matrices' squared input widths
-    cubes: int  # the sum of every matrix's cubed input width
+    activations_met: int  # as `widest_layer`, in all the layers
+    steps_for_each_token: float  # products that are asked for, over the tokens in their batch
+    imatrix_bytes: int
+    fisher_bytes: int
+    # Sums over the inputs of matrices. `shared` are those of wide matrices that end a feed-forward branch.
+    active_squares: int  # of the widths that a token meets
+    shared_squares: int
+    cubes: int  # of every width
+    shared_cubes: int
+    crosses: int  # multiply-adds for a token, to find a correction
+    solves: int  # multiply-adds to make the corrections, and in GPTQ's updates
+    sampled_columns: int  # of the matrices whose losses are measured
+    sampled_share: float  # of the experts
 
     @staticmethod
     def of(model: Model) -> "Costs":
@@ -38,39 +60,88 @@ class Costs:
         predictors = [predictor.layer for predictor in network.predictors]
         layers = [list(layer.all_of(Linear)) for layer in (*network.layers, *predictors)]
         linears = [linear for layer in layers for linear in layer]
-        active = [sum(linear.active_weights for linear in layer) for layer in layers]
+        inputs = [linear for layer in layers for linear in _one_for_each_input(layer)]
+        shared = [linear for linear in inputs if linear.role == "down" and linear.is_wide]
+        met = [sum(own.active * sum(own.weight.shape[-2:]) for own in layer) for layer in layers]
         lent = sum(module.footprint.cached for module in network.all_of(Attention) if module.sharing == "lends")
+        looked_up = sum(lookup.table.weight.columns for lookup in network.lookups)
+        experts = max((moe.count for moe in network.all_of(MoE)), default=1)
+        held = held_weights(BACKEND.get())
         return Costs(
             layers=len(network.layers),
             width=network.width,
-            side_width=lent
-            + sum(lookup.table.weight.columns for lookup in network.lookups)
-            + len(predictors) * network.width,
+            vocabulary=network.n_vocab,
+            sparsity=sparsity(network),
+            side_width=lent + looked_up + len(predictors) * network.width,
+            cached=sum(footprint.cached + footprint.repeated for footprint in network.footprints),
             widest_input=max(linear.weight.columns for linear in linears),
-            widest_outputs=max(linear.weight.rows for linear in linears if linear.stacked_by != "expert"),
-            layer_weights=min(HELD_WEIGHTS, max(sum(linear.weight.size for linear in layer) for layer in layers)),
+            widest_layer=max(met),
+            largest_matrix=max(linear.weight.size // linear.weight.matrices for linear in linears),
+            layer_weights=min(held, max(sum(linear.weight.size for linear in layer) for layer in layers)),
             head_weights=network.head.output.weight.size if network.head.output else 0,
-            all_weights=sum(linear.weight.size for layer in layers[: len(network.layers)] for linear in layer),
-            active_weights=sum(active[: len(network.layers)]),
-            predictor_weights=sum(active[len(network.layers) :]),
-            active_squares=sum(linear.active * linear.weight.columns**2 for linear in linears),
-            cubes=sum(linear.weight.matrices * linear.weight.columns**3 for linear in linears),
+            all_weights=sum(linear.weight.size for linear in linears),
+            active_weights=sum(linear.active_weights for linear in linears),
+            activations_met=sum(met),
+            steps_for_each_token=sum(linear.weight.matrices for linear in linears) / batch_tokens(network),
+            imatrix_bytes=4 * sum(linear.weight.matrices * linear.weight.columns for linear in linears),
+            fisher_bytes=4 * 512 * sum(own.weight.shape[-2] for own in linears if own.role in ("mixer", "down")),
+            active_squares=sum(linear.active * linear.weight.columns**2 for linear in inputs),
+            shared_squares=sum(linear.active * linear.weight.columns**2 for linear in shared),
+            cubes=sum(linear.weight.matrices * linear.weight.columns**3 for linear in inputs),
+            shared_cubes=sum(linear.weight.matrices * linear.weight.columns**3 for linear in shared),
+            crosses=sum(own.active * own.weight.columns * _error_width(own) * (1 + own.is_wide) for own in inputs),
+            solves=sum(own.weight.size * own.weight.columns * (3 - 2 * (own in shared)) // 2 for own in linears)
+            + sum(3 * own.weight.matrices * _error_width(own) * own.weight.columns**2 // 2 for own in inputs),
+            sampled_columns=sum(min(linear.weight.matrices, 4) * linear.weight.columns for linear in linears),
+            sampled_share=min(1, 4 / experts),
         )
 
-    def activations(self, tokens: int) -> int:
-        """Bytes, of a text halted in the middle of a layer."""
-        return 4 * tokens * (2 * max(self.widest_input, self.widest_outputs // 2) + 6 * self.width + self.side_width)
+    def lockstep_activations(self, tokens: int, followers: int) -> int:
+        """Bytes. Of a dense layer, only the source and one follower hold wide inputs at once."""
+        streams = 1 + followers
+        if self.sparsity > 1:
+            numbers = streams * (4 * self.width + self.widest_input) + 3 * self.width
+        else:
+            numbers = 2 * self.widest_input + (3 + 2 * streams) * self.width
+        return 4 * tokens * (numbers + streams * self.side_width)
+
+    def tuning_memory(self, threads: int) -> int:
+        """Bytes, apart from activations. Experts are fitted side by side."""
+        fitting = 10 * self.widest_input**2 + 24 * min(self.largest_matrix, FITTED_WEIGHTS) + 12_000 * self.widest_input
+        return _PROGRAM + min(threads, self.sparsity) * fitting
 
     def pass_memory(self, tokens: int, models: int) -> int:
         """Bytes, to calibrate or to compare models."""
-        weights = 2 * max(self.layer_weights, models * self.head_weights)
-        halted = self.activations(tokens) if self.layer_weights == HELD_WEIGHTS else 4 * tokens * self.side_width
-        return _PROGRAM + weights + halted + 2 * (models + 4) * tokens * self.width
+        heads = min((1 + models) * self.head_weights, 2 * held_weights(BACKEND.get()))
+        logits = 2 * 4 * min(HELD_LOGITS, TOKEN_BLOCK * thread_count() * self.vocabulary)
+        running = 2 * self.layer_weights + 2 * min(tokens, 512 * thread_count()) * self.widest_layer
+        return _PROGRAM + max(running, heads + logits) + tokens * (2 * (models + 4) * self.width + 4 * self.side_width)
 
-    def tuning_memory(self, at_once: int) -> int:
-        """Bytes, apart from activations, with this many matrices being fitted side by side."""
-        fitting = 4 * self.widest_input * (6 * self.widest_input + 8 * self.width)
-        return _PROGRAM + 3 * self.layer_weights + 2 * self.head_weights + at_once * fitting
+    def generation_memory(self, tokens: int) -> int:
+        """Bytes, to write so many tokens side by side with every weight held."""
+        return _PROGRAM + bool(tokens) * (self.all_weights + 2 * self.head_weights) + 5 * tokens * self.cached
+
+    def gradient_memory(self, tokens: int) -> int:
+        """Bytes, of one backward pass."""
+        weights = max(2 * self.layer_weights, 4 * min(self.head_weights, HELD_WEIGHTS // 2))
+        return self.tuning_memory(1) + bool(tokens) * weights + self.gradient_activations(tokens)
+
+    def gradient_activations(self, tokens: int) -> int:
+        return 5 * tokens * self.widest_layer
+
+
+def _one_for_each_input(layer: list[Linear]) -> list[Linear]:
+    """Matrices that follow one another with the same role and width are taken to share an input."""
+    runs = groupby(layer, lambda linear: (linear.role, linear.weight.columns, linear.stacked_by))
+    found = []
+    for _, run in runs:
+        first, *others = run
+        found += [first, others[-1]] if others and first.role == "mixer" else [first]
+    return found
+
+
+def _error_width(linear: Linear) -> int:
+    return linear.weight.shape[-2] if linear.is_wide else linear.weight.columns
 
 
 def weights_met(model: Model) -> dict[str, Times]:

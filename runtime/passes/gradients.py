@@ -19,21 +19,23 @@ from ggufsmith.core.model import Floats, Ints, Model
 from ggufsmith.core.progress import Advance
 from ggufsmith.core.threads import parallel_map, slices
 from ggufsmith.runtime.architectures import generates, network_for
-from ggufsmith.runtime.backends.choice import HOST_BACKEND, host_product
+from ggufsmith.runtime.backends.choice import HOST_BACKEND
+from ggufsmith.runtime.backends.cpu.arrays import by_rows
 from ggufsmith.runtime.backends.cpu.matrix import TOKEN_BLOCK
-from ggufsmith.runtime.backends.cpu.scores import softmax
+from ggufsmith.runtime.backends.cpu.scores import LOGIT_ROWS, softmax
 from ggufsmith.runtime.backends.cpu.tape import Tape
-from ggufsmith.runtime.backends.operations import Backend
-from ggufsmith.runtime.modules.batch import Batch
+from ggufsmith.runtime.backends.operations import Backend, Precision
+from ggufsmith.runtime.modules.batch import Batch, Route
 from ggufsmith.runtime.modules.embedding import Lookup
 from ggufsmith.runtime.modules.head import Head
 from ggufsmith.runtime.modules.layer import Layer
 from ggufsmith.runtime.modules.linear import Site, Steps
 from ggufsmith.runtime.network import Network
 from ggufsmith.runtime.passes.hessians import typical
-from ggufsmith.runtime.passes.layers import batches_of, drive, output_head, run_layer
+from ggufsmith.runtime.passes.layers import batches_of, drive, run_layer
+from ggufsmith.runtime.passes.logits import outputs_of, token_groups
 from ggufsmith.runtime.passes.run import Run
-from ggufsmith.runtime.passes.weights import Weights, transposed
+from ggufsmith.runtime.passes.weights import Weights
 
 _LEAST_STATE = 1 / 32  # of a typical token's length
 _PREDICTOR_SHARE = 0.1  # what a predictor's divergence counts for, beside the model's
@@ -80,7 +82,7 @@ def walk_back(model: Model, chunks: Ints, visit: Visit, scratch: Path, advance: 
     with tempfile.TemporaryFile(dir=scratch) as stored:
         for layer in network.layers:
             stored.writelines(batch.x.data for batch in batches)
-            run_layer(layer, batches, lambda tokens: advance(tokens / 4), exact=False)
+            run_layer(layer, batches, lambda tokens: advance(tokens / 4), precision=Precision.ROUGH)
         slopes = _head_back(network.head, batches, visit)
         predicted = _predictors_back(network, batches, visit)
         for index, layer in reversed(list(enumerate(network.layers))):
@@ -104,7 +106,7 @@ def _visit_sites(traces: Iterable[Trace], visit: Visit) -> None:
     sites = defaultdict(list)
     for trace in traces:
         sites[trace.site.names].append(trace)
-    parallel_map(visit, sites.values())
+    HOST_BACKEND.get().each(visit, sites.values())
 
 
 def _predictors_back(network: Network, batches: list[Batch], visit: Visit) -> list[_Slopes]:
@@ -113,7 +115,7 @@ def _predictors_back(network: Network, batches: list[Batch], visit: Visit) -> li
     for predictor in network.predictors:
         before = batches
         batches = [replace(batch) for batch in batches]
-        run_layer(predictor.layer, batches, lambda tokens: None, exact=False)
+        run_layer(predictor.layer, batches, lambda tokens: None, precision=Precision.ROUGH)
         is_own = predictor.head.output != network.head.output
         slopes = _head_back(predictor.head, batches, visit if is_own else None, _PREDICTOR_SHARE)
         _layer_back(predictor.layer, before, slopes, visit)
@@ -139,31 +141,37 @@ class _StreamTape(Tape):
 
 def _head_back(head: Head, batches: list[Batch], visit: Visit | None, share: float = 1.0) -> list[_Slopes]:
     """The gradient at the end of the residual stream, of a loss that counts for this share."""
-    assert head.output
-    logits_of = output_head(head, exact=False)
-    back = host_product(transposed(head.output.weight), exact=False)
+    (output,) = outputs_of([head], Precision.FINE, copies=2)
     slopes = [_Slopes(np.empty_like(batch.x)) for batch in batches]
     firsts = np.cumsum([0, *(len(batch.x) for batch in batches)])
     draws = np.random.default_rng(0).random(firsts[-1])
+    traces = []
 
-    def take_back(task: tuple[int, slice]) -> Trace:
-        index, rows = task
-        first = firsts[index] + rows.start
+    def at_products(logits: Floats, draws: Floats) -> None:
+        """In place of the logits."""
+        scale = head.slopes(logits) * share**0.5
+        for probabilities, draw in zip(softmax(logits), draws, strict=True):
+            probabilities[drawn(probabilities, draw)] -= 1
+        logits *= scale
+
+    def take_back(index: int, rows: slice) -> None:
         tape = _StreamTape(batches[index].rows(rows))
         site = head.site(tape.batch)
-        logits = logits_of(site.inputs)
-        scale = head.slopes(logits) * share**0.5
-        g = softmax(logits)
-        for probabilities, draw in zip(g, draws[first:], strict=False):
-            probabilities[drawn(probabilities, draw)] -= 1
-        g *= scale
-        tape.give(site.inputs, back(g))
+        g = output(site.inputs)
+        by_rows(at_products, g, draws[firsts[index] :][rows], rows=LOGIT_ROWS)
+        tape.give(site.inputs, output.back(g))
         list(tape.rewind())
         slopes[index].x[rows] = tape.take(tape.batch.x)
-        return replace(Trace.of(site, [g]), gradients=[])
+        traces.extend(parallel_map(partial(traced, site, g), slices(len(g), TOKEN_BLOCK)))
 
-    tasks = [(index, rows) for index, batch in enumerate(batches) for rows in slices(len(batch.x), TOKEN_BLOCK)]
-    traces = parallel_map(take_back, tasks)
+    def traced(site: Site, g: Floats, rows: slice) -> Trace:
+        """Of a block of tokens, so that no sum depends on the threads."""
+        route = Route(site.route.rows[rows], site.route.gains[rows])
+        return replace(Trace.of(replace(site, inputs=site.inputs[rows], route=route), [g[rows]]), gradients=[])
+
+    for index, batch in enumerate(batches):
+        for rows in token_groups([output], len(batch.x)):
+            take_back(index, rows)
     if visit:
         visit(traces)
     return slopes
@@ -180,7 +188,9 @@ def _layer_back(layer: Layer, batches: list[Batch], slopes: list[_Slopes], visit
     found: list[list[Trace]] = [[] for _ in batches]
     steps = list(map(partial(_there_and_back, layer), batches, slopes, found))
     drive(
-        steps, Weights(forward + backward, batches[0].ops, exact=False, is_shared=len(batches) > 1), lambda index: None
+        steps,
+        Weights(forward + backward, batches[0].ops, Precision.ROUGH, is_shared=len(batches) > 1),
+        lambda index: None,
     )
     _visit_sites(chain(*found), visit)
 
@@ -223,7 +233,9 @@ def _walk_forward(network: Network, batches: list[Batch], visit: Visit, advance:
         found: list[list[Trace]] = [[] for _ in batches]
         steps = list(map(traced, map(layer.forward, batches), found))
         drive(
-            steps, Weights(layer.matrices(), batches[0].ops, exact=False), lambda index: advance(len(batches[index].x))
+            steps,
+            Weights(layer.matrices(), batches[0].ops, Precision.ROUGH),
+            lambda index: advance(len(batches[index].x)),
         )
         _visit_sites(chain(*found), visit)
     if network.head.output and network.head.output.role == "output":

@@ -13,7 +13,7 @@ from ggufsmith.core.progress import progress
 from ggufsmith.quant.rounding.imatrix import Entry, Imatrix
 from ggufsmith.runtime.architectures import network_for
 from ggufsmith.runtime.backends.choice import BACKEND
-from ggufsmith.runtime.backends.operations import Backend
+from ggufsmith.runtime.backends.operations import Backend, Precision
 from ggufsmith.runtime.modules.linear import Linear, Site
 from ggufsmith.runtime.passes.layers import batches_of, passes, run_layer
 
@@ -70,11 +70,11 @@ def collect_imatrix(model: Model, chunks: Ints, start: Imatrix, save: Callable[[
     collector = Collector(model.source, BACKEND.get(), start.entries)
     result = start
     rest = chunks[start.chunk_count :]
-    with progress("calibrate", rest.size * len(network.calibrated)) as advance:
+    with progress("calibrate", rest.size * len(network.calibrated)) as advance, BACKEND.get().lowered_precision():
         for part in passes(network, rest):
             batches = batches_of(network, BACKEND.get(), part, predicts=True)
             for step in network.calibrated:
-                run_layer(step, batches, advance, collector.observe, exact=False)
+                run_layer(step, batches, advance, collector.observe, Precision.ROUGH)
                 collector.settle()
             del batches
             result = replace(result, entries=collector.entries, chunk_count=result.chunk_count + len(part))

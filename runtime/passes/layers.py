@@ -7,11 +7,10 @@ import numpy as np
 
 from ggufsmith.core.model import Floats, Ints
 from ggufsmith.core.progress import Advance
-from ggufsmith.core.threads import parallel_map, slices, thread_count
-from ggufsmith.runtime.backends.choice import BACKEND, host_product
-from ggufsmith.runtime.backends.operations import Array, Backend
+from ggufsmith.core.threads import slices, thread_count
+from ggufsmith.runtime.backends.choice import BACKEND
+from ggufsmith.runtime.backends.operations import Array, Backend, Precision
 from ggufsmith.runtime.modules.batch import Batch
-from ggufsmith.runtime.modules.head import Head
 from ggufsmith.runtime.modules.layer import Step
 from ggufsmith.runtime.modules.linear import Site, Steps
 from ggufsmith.runtime.modules.moe import MoE
@@ -26,9 +25,14 @@ _WAVE = 8  # branches for each thread, whose results wait to be added
 Observer = Callable[[int, Site], None]  # called, from any thread, with the batch's index in its pass
 
 
+def sparsity(network: Network) -> int:
+    """Of how many experts a token meets one."""
+    return max((moe.count // moe.routing.used for moe in network.all_of(MoE)), default=1)
+
+
 def batch_tokens(network: Network) -> int:
     """It does not depend on the thread count, so neither do any sums."""
-    return _TOKENS_PER_WEIGHT * max((moe.count // moe.routing.used for moe in network.all_of(MoE)), default=1)
+    return max(BACKEND.get().least_batch, _TOKENS_PER_WEIGHT * sparsity(network))
 
 
 def batch_rows(network: Network, chunks: Ints) -> list[slice]:
@@ -69,42 +73,42 @@ def drive(
     def proceed(index: int) -> None:
         run = runs[index]
         while (site := run.site) and weights.holds(site):
-            for outputs in parallel_map(partial(up_to_last, index), run.strands(_WAVE * thread_count())):
+            for outputs in weights.ops.each(partial(up_to_last, index), run.strands(_WAVE * thread_count())):
                 if outputs is not None:
                     run.send(outputs)
         if run.site is None:
             del runs[index]
             finished(index)
 
-    parallel_map(proceed, list(runs))
+    weights.ops.each(proceed, list(runs))
     while runs:
         weights.fetch(runs[min(runs)].site)
-        parallel_map(proceed, list(runs))
+        weights.ops.each(proceed, list(runs))
 
 
 def run_layer(
-    layer: Step, batches: Sequence[Batch], advance: Advance, observe: Observer | None = None, exact: bool = True
+    layer: Step,
+    batches: Sequence[Batch],
+    advance: Advance,
+    observe: Observer | None = None,
+    precision: Precision = Precision.EXACT,
 ) -> None:
     """Updates the batches, and advances by one for each token."""
-    weights = Weights(layer.matrices(), batches[0].ops, exact, is_shared=len(batches) > 1)
+    weights = Weights(layer.matrices(), batches[0].ops, precision, is_shared=len(batches) > 1)
     drive([layer.forward(batch) for batch in batches], weights, lambda index: advance(len(batches[index].x)), observe)
 
 
-def states_after(network: Network, batches: Iterable[Batch], advance: Advance, exact: bool = True) -> list[Floats]:
+def states_after(
+    network: Network, batches: Iterable[Batch], advance: Advance, precision: Precision = Precision.EXACT
+) -> list[Floats]:
     """For each batch, what the output matrix multiplies."""
     batches = list(batches)
     for layer in network.layers:
-        run_layer(layer, batches, advance, exact=exact)
-    return parallel_map(lambda batch: batch.ops.get(network.head.states(batch)), batches)
+        run_layer(layer, batches, advance, precision=precision)
+    return batches[0].ops.each(lambda batch: batch.ops.get(network.head.states(batch)), batches)
 
 
-def final_states(network: Network, chunks: Ints, advance: Advance, exact: bool = True) -> Floats:
+def final_states(network: Network, chunks: Ints, advance: Advance, precision: Precision = Precision.EXACT) -> Floats:
     """(chunks, length, width)"""
-    states = states_after(network, batches_of(network, BACKEND.get(), chunks), advance, exact)
+    states = states_after(network, batches_of(network, BACKEND.get(), chunks), advance, precision)
     return np.concatenate(states).reshape(*chunks.shape, -1)
-
-
-def output_head(head: Head, exact: bool = True) -> Callable[[Floats], Floats]:
-    """The function from final states to logits."""
-    assert head.output
-    return partial(head.logits, host_product(head.output.weight, exact))

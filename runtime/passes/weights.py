@@ -6,15 +6,20 @@ from itertools import islice
 import numpy as np
 
 from ggufsmith.core.model import Tensor
-from ggufsmith.core.threads import parallel_map
 from ggufsmith.quant.tensors import floats_of
-from ggufsmith.runtime.backends.cpu.arrays import transpose_into
-from ggufsmith.runtime.backends.operations import Array, Backend, Product
+from ggufsmith.runtime.backends.cpu.moments import by_feature
+from ggufsmith.runtime.backends.operations import Array, Backend, Precision, Product, Sample
 from ggufsmith.runtime.modules.linear import Linear, Site
 
-HELD_WEIGHTS = 1 << 30  # at once, unless one site has more
+HELD_WEIGHTS = 1 << 30  # at most
+_BYTES_FREE_FOR_EACH = 10
 
 _Key = tuple[str, int, bool]
+
+
+def held_weights(ops: Backend) -> int:
+    """How many are packed at once, unless one site has more. No result depends on it."""
+    return min(HELD_WEIGHTS, ops.free_memory() // _BYTES_FREE_FOR_EACH)
 
 
 class Weights:
@@ -24,11 +29,11 @@ class Weights:
     """
 
     def __init__(
-        self, matrices: Iterable[tuple[Linear, int]], ops: Backend, exact: bool, is_shared: bool = True
+        self, matrices: Iterable[tuple[Linear, int]], ops: Backend, precision: Precision, is_shared: bool = True
     ) -> None:
         self._linears = {_key(linear, index): linear for linear, index in matrices}
-        self._ops = ops
-        self._exact = exact
+        self.ops = ops
+        self._precision = precision
         self._held: dict[_Key, Product] = {}
         self._is_shared = is_shared
         if is_shared:
@@ -44,7 +49,7 @@ class Weights:
         """Holds this site's matrices instead, and as many of those that follow as fit, with no expert cut in two."""
         self._held = {}
         wanted = dict.fromkeys(_keys(site) if site else ())
-        room = HELD_WEIGHTS
+        room = held_weights(self.ops)
         index = site.index if site else 0
         for key in islice(self._linears, min(map(list(self._linears).index, wanted), default=0), None):
             linear = self._linears[key]
@@ -53,17 +58,15 @@ class Weights:
                 break
             wanted[key] = None
             index = key[1]
-        self._held = dict(zip(wanted, parallel_map(self._packed, wanted), strict=True))
+        self._held = dict(zip(wanted, self.ops.each(self._packed, wanted), strict=True))
 
     def _packed(self, key: _Key) -> Product:
         matrix = self._linears[key].weight.matrix(key[1])
-        return self._ops.pack(transposed(matrix) if key[2] else matrix, self._exact)
+        return self.ops.pack(transposed(matrix) if key[2] else matrix, self._precision)
 
 
 def transposed(tensor: Tensor) -> Tensor:
-    out = np.empty((tensor.columns, tensor.rows), np.float32)
-    transpose_into(out, 0, floats_of(tensor), np.ones(tensor.rows, np.float32))
-    return Tensor.from_floats(out)
+    return Tensor.from_floats(by_feature([Sample(floats_of(tensor), np.ones(tensor.rows, np.float32))]))
 
 
 def _key(linear: Linear, index: int) -> _Key:

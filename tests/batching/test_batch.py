@@ -1,3 +1,4 @@
+import importlib
 import json
 import os
 import shutil
@@ -6,6 +7,7 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import psutil
 import pytest
@@ -192,3 +194,27 @@ def test_a_cluster_that_loses_a_worker_gives_the_same_bytes(sources, expected, t
         os.kill(next(pids[worker] for worker, tasks in client.processing().items() if tasks), signal.SIGKILL)
         assert [model.state for model in summary.result(300).models] == ["done"] * 3
     assert contents(tmp_path) == expected
+
+
+def test_a_worker_that_joins_late_is_used(sources, expected, tmp_path, monkeypatch):
+    """Each release waits for another to start, which takes a second worker."""
+
+    def meet(source, folder, settings, threads):
+        (started / Path(folder).name).touch()
+        deadline = time.monotonic() + 60
+        while len(list(started.iterdir())) < 2:
+            assert time.monotonic() < deadline
+            time.sleep(0.01)
+        ggufsmith.release(source, output=folder, threads=threads, **settings)
+
+    (started := tmp_path / "started").mkdir()
+    monkeypatch.setattr(importlib.import_module("ggufsmith.batching.batch"), "run_release", meet)
+    options = {"n_workers": 1, "threads_per_worker": 1, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+    with LocalCluster(**options) as cluster, ThreadPoolExecutor() as pool:
+        summary = pool.submit(
+            ggufsmith.batch, sources, tmp_path / "out", scheduler=cluster.scheduler_address, threads=1, **QUICK
+        )
+        wait_for(started, "*")
+        cluster.scale(2)
+        assert [model.state for model in summary.result(300).models] == ["done"] * 3
+    assert contents(tmp_path / "out") == expected

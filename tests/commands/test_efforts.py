@@ -15,6 +15,7 @@ from ggufsmith.core.reader import read_gguf
 from ggufsmith.data import CALIBRATION_TEXT
 from ggufsmith.quant.planning.roles import is_quantizable
 from ggufsmith.quant.planning.speed import Times, times_of
+from ggufsmith.quant.rounding.imatrix_files import read_imatrix
 from ggufsmith.quant.tensors import floats_of
 
 CALIBRATION = {"text_file": CALIBRATION_TEXT, "chunks": 64, "context": 64}
@@ -52,6 +53,22 @@ def test_each_effort_loses_less_on_held_out_text(converted, tmp_path, name, pres
     keys = read_gguf(best.path).metadata
     assert keys["ggufsmith.reallocated"] is best.reallocated is True
     assert keys["general.file_type"] == read_gguf(fast.path).metadata["general.file_type"]
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_an_imatrix_of_8_bit_products_guides_as_well_as_a_fine_one(converted, tmp_path, request, name):
+    def collected(label):
+        path = ggufsmith.imatrix(converted(name), tmp_path / label, **CALIBRATION).path
+        file = ggufsmith.quantize(converted(name), "Q3_K_M", tmp_path / f"{label}.gguf", imatrix=path)
+        return np.concatenate([e.sums[0] for e in read_imatrix(path).entries.values()]), divergence(
+            file, converted(name)
+        )
+
+    rough, rough_loss = collected("rough")
+    request.getfixturevalue("fine_products")
+    fine, fine_loss = collected("fine")
+    assert 0 < np.abs(rough / fine - 1).mean() < 0.02
+    assert rough_loss == pytest.approx(fine_loss, 0.05)
 
 
 def test_presets_tuned_together_equal_those_tuned_alone(converted, tmp_path):
@@ -220,7 +237,9 @@ def test_degenerate_weights_are_tuned_and_pass(copy_of, tmp_path, without_torch,
 
 
 @pytest.mark.parametrize("effort", ["tuned", "best"])
-def test_tuning_that_gains_nothing_on_held_out_tokens_gives_way_to_fast(converted, tmp_path, monkeypatch, effort):
+def test_tuning_that_gains_nothing_on_held_out_tokens_gives_way_to_fast(
+    converted, tmp_path, monkeypatch, fine_products, effort
+):
     def upside_down(tensor, *_):
         return Tensor.from_bytes(tensor.shape, tensor.type, tensor.read_all()[::-1].copy())
 

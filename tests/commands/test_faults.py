@@ -12,8 +12,10 @@ import pytest
 
 import ggufsmith
 from ggufsmith.core.reader import read_gguf
-from ggufsmith.pipeline import job
+from ggufsmith.pipeline import job, saved
+from ggufsmith.runtime.backends import cpu
 from ggufsmith.runtime.passes import layers as passes
+from ggufsmith.runtime.passes import logits
 from ggufsmith.tuning import lockstep, resources
 
 CALIBRATION = ["--chunks", "24", "-c", "64"]
@@ -100,7 +102,7 @@ def test_tuning_goes_on_from_the_last_finished_layer(converted, tmp_path, monkey
 
     release(tmp_path / "whole")
     layers = read_gguf(converted(name)).get(".block_count", int)
-    calls = interrupting(monkeypatch, lockstep, "Weights", layers - 1)
+    calls = interrupting(monkeypatch, lockstep.Lockstep, "tune_layer", layers - 1)
     with pytest.raises(KeyboardInterrupt):
         release(tmp_path / "resumed")
     assert not contents(tmp_path / "resumed")
@@ -151,7 +153,38 @@ def test_saved_layers_do_not_outlive_the_files_that_they_describe(converted, tmp
     release("Q4_0,Q5_0", tmp_path / "clean")
     for presets, layer in (("Q4_0,Q5_0", 3), ("Q4_0", 0)):
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-            interrupting(patch, lockstep, "Weights", layer)
+            interrupting(patch, lockstep.Lockstep, "tune_layer", layer)
             release(presets, tmp_path / "resumed")
     release("Q4_0,Q5_0", tmp_path / "resumed")
     assert contents(tmp_path / "resumed") == contents(tmp_path / "clean")
+
+
+def test_short_memory_changes_no_byte_and_no_figure(converted, tmp_path, monkeypatch):
+    """Neither a layer nor the output matrix is held, and few logits are."""
+
+    def release(folder):
+        ggufsmith.release(
+            converted("qwen2-moe"), "Q4_0,Q8_0", folder, effort="best", chunks=8, eval_chunks=9, context=64
+        )
+        return contents(folder)
+
+    monkeypatch.setattr(logits, "PIECE_WEIGHTS", 1)
+    roomy = release(tmp_path / "roomy")
+    monkeypatch.setattr(cpu, "free_memory", lambda: 0)
+    monkeypatch.setattr(logits, "HELD_LOGITS", 1)
+    assert release(tmp_path / "cramped") == roomy
+
+
+def test_slow_saves_are_made_less_often_and_lose_nothing(converted, tmp_path, monkeypatch):
+    def quantize(name):
+        options = {"effort": "tuned", "chunks": 8, "context": 64}
+        return ggufsmith.quantize(converted("gemma4-e"), "Q4_0", tmp_path / name, **options).path.read_bytes()
+
+    whole = quantize("whole")
+    layers = read_gguf(converted("gemma4-e")).get(".block_count", int)
+    monkeypatch.setattr(saved, "_QUICK_SAVE", 0)
+    monkeypatch.setattr(saved, "_WORK_BETWEEN_SAVES", 1e9)
+    calls = interrupting(monkeypatch, lockstep.Lockstep, "tune_layer", layers - 1)
+    with pytest.raises(KeyboardInterrupt):
+        quantize("resumed")
+    assert (quantize("resumed"), next(calls)) == (whole, 2 * layers)

@@ -4,14 +4,19 @@ import gguf
 import numpy as np
 import pytest
 
-from ggufsmith.core.model import Type
+from ggufsmith.core.model import Tensor, Type
 from ggufsmith.quant.formats.codec import decode, encode
 from ggufsmith.quant.formats.table import FORMATS
-from ggufsmith.quant.rounding.hessian import factor
+from ggufsmith.quant.rounding.correction import best_step, regress
+from ggufsmith.quant.rounding.hessian import Gram, whole_sizes
 from ggufsmith.quant.rounding.tolerance import Correction
 from ggufsmith.quant.tensors import floats_of
-from ggufsmith.runtime.passes.hessians import Sample, hessian_sums
-from ggufsmith.tuning.fitting import Trial, fit, rounded
+from ggufsmith.runtime.backends import cpu
+from ggufsmith.runtime.modules.batch import Route
+from ggufsmith.runtime.modules.linear import Linear, Site
+from ggufsmith.tuning import fitting
+from ggufsmith.tuning.fitting import Fit, Move, rounded
+from ggufsmith.tuning.lessons import Lesson, Uses
 
 pytestmark = pytest.mark.usefixtures("isa")
 WIDEST = Correction.among([Type.IQ1_S])
@@ -25,12 +30,25 @@ def problem(columns, tokens):
     return (0.02 * rng.standard_t(5, (165, columns))).astype(np.float32), x[:tokens], x[tokens:]
 
 
-def fitted(w, seen, wanted, type, to_outputs=False, correction=WIDEST):
-    targets = (wanted - seen) @ w.T if to_outputs else wanted - seen
-    halves = zip(np.array_split(seen, 2), np.array_split(targets, 2), strict=True)
-    samples = [Sample.tempered(x, np.ones(len(x), np.float32), lambda t=t: t) for x, t in halves]
-    statistics = hessian_sums(samples, targets.shape[1])
-    return floats_of(fit({"w": w}, {"w": type}, statistics, None, to_outputs, 9, {"w": ()}, correction)["w"])
+def hessian_of(x, *types, unseen=()):
+    return Gram(x.T @ x, len(x)).hessian(whole_sizes(types), unseen)
+
+
+def weights_of(fit, w, type, bands=()):
+    return decode(np.concatenate([data for _, data in fit.pieces(Tensor.from_floats(w), type, bands)]), type)
+
+
+def fitted(w, seen, wanted, type, by_outputs=False, bands=()):
+    """A matrix far wider than it is high is corrected by its outputs' errors."""
+
+    def sites(x):
+        route = Route(np.arange(len(x)), np.ones(len(x), np.float32))
+        return [Site((Linear("w", Tensor.from_floats(w), None, "mixer"),), x, route)]
+
+    assert by_outputs == sites(seen)[0].linears[0].is_wide
+    uses = [Uses(np.ones(len(seen), np.float32), np.zeros(len(seen), np.float32))]
+    hessian, move = Lesson(cpu, sites(wanted), uses).study(sites(seen), whole_sizes([type]), False, None)
+    return weights_of(Fit(hessian, move, WIDEST, 9), w, type, bands)
 
 
 # The bytes of a block that hold codes, as fields that each hold some of a code's bits: (start, stop, bits).
@@ -59,7 +77,9 @@ def error_ratio(type, tokens):
     """Held-out output error, against imatrix-weighted rounding."""
     w, x, held_out = problem(256 + FORMATS[type].block, tokens)
     fast = decode(encode(w, type, (x**2).sum(axis=0)), type)
-    return np.sum((held_out @ (fitted(w, x, x, type) - w).T) ** 2) / np.sum((held_out @ (fast - w).T) ** 2)
+    return np.sum((held_out @ (fitted(w, x, x, type, x.shape[1] > 2 * len(w)) - w).T) ** 2) / np.sum(
+        (held_out @ (fast - w).T) ** 2
+    )
 
 
 @pytest.mark.parametrize("type", FORMATS, ids=lambda type: type.name)
@@ -70,7 +90,7 @@ def test_gptq_lowers_the_held_out_error_of_every_type(type):
 @pytest.mark.parametrize("type", CODES, ids=lambda type: type.name)
 def test_each_weight_is_rounded_as_gptq_would_on_the_same_scales(type):
     w, x, _ = problem(512, 2000)
-    hessian = hessian_sums([Sample(x, np.ones(len(x), np.float32))]).hessian([type])
+    hessian = hessian_of(x, type)
     w = w.take(hessian.order, axis=1)
     data = rounded(w.copy(), hessian, type, 9).read_all()
     ours = decode(data, type).take(hessian.order, axis=1)
@@ -95,8 +115,8 @@ def test_rows_take_up_each_other_s_errors_where_the_next_layer_sums_them(type):
     w, x, held_out = problem(256, 2000)
     rng = np.random.default_rng(1)
     readers = [rng.standard_normal((rows, rows // 4), np.float32) for rows in (100, 65)]
-    output_hessians = [factor(reader @ reader.T, 1000, ()) for reader in readers]
-    hessian = hessian_sums([Sample(x, np.ones(len(x), np.float32))]).hessian([type])
+    output_hessians = [Gram(reader @ reader.T, 1000).hessian(()) for reader in readers]
+    hessian = hessian_of(x, type)
 
     def error(output_hessians):
         outputs = (
@@ -105,44 +125,46 @@ def test_rows_take_up_each_other_s_errors_where_the_next_layer_sums_them(type):
         return np.array([np.sum((y @ r) ** 2) for y, r in zip(np.hsplit(outputs, [100]), readers, strict=True)])
 
     assert all(error(output_hessians) < 0.75 * error(()))
-    unrelated = [factor(np.eye(len(reader), dtype=np.float32), 1000, ()) for reader in readers]
+    unrelated = [Gram(np.eye(len(reader), dtype=np.float32), 1000).hessian(()) for reader in readers]
     np.testing.assert_allclose(error(unrelated), error(()), 0.05)
 
 
-@pytest.mark.parametrize("to_outputs", [False, True])
-def test_a_systematic_input_error_is_corrected_and_noise_is_not_fitted(to_outputs):
+@pytest.mark.parametrize("by_outputs", [False, True])
+def test_a_systematic_input_error_is_corrected_and_noise_is_not_fitted(by_outputs):
     w, x, held_out = problem(64, 600)
-    corrected = fitted(w, 0.9 * x, x, Type.F32, to_outputs)
+    w = w[:30] if by_outputs else w
+    corrected = fitted(w, 0.9 * x, x, Type.F32, by_outputs)
     assert np.linalg.norm(held_out @ (0.9 * corrected - w).T) < 0.3 * np.linalg.norm(held_out @ (0.1 * w).T)
     noise = np.random.default_rng(1).standard_normal(x.shape, np.float32)
     least_squares = np.linalg.lstsq(x, noise @ w.T)[0].T
-    assert np.linalg.norm(fitted(w, x, x + noise, Type.F32, to_outputs) - w) < 0.2 * np.linalg.norm(least_squares)
-
-
-def test_moments_are_weighted_sums_over_each_half():
-    rng = np.random.default_rng(0)
-    x, t, gains = (rng.random((2, 2100, n), np.float32) for n in (139, 5, 1))
-    statistics = hessian_sums([Sample(x[i], gains[i, :, 0].copy(), lambda i=i: t[i]) for i in range(2)], 5)
-    np.testing.assert_allclose(statistics.grams, (x * gains**2).mT @ x, 1e-4)
-    np.testing.assert_allclose(statistics.crosses, (t * gains**2).mT @ x, 1e-4)
+    assert np.linalg.norm(fitted(w, x, x + noise, Type.F32, by_outputs) - w) < 0.2 * np.linalg.norm(least_squares)
 
 
 @pytest.mark.parametrize("tokens", [5, 60])
-def test_a_rare_expert_does_not_chase_the_residual_stream_s_error(tokens):
+def test_a_rare_expert_does_not_chase_its_input_s_error(tokens):
     w, x, _ = problem(64, tokens)
     noise = 10 * np.random.default_rng(1).standard_normal(x.shape, np.float32)
-    assert np.array_equal(fitted(w, x, x + noise, Type.F32, to_outputs=True), w)
+    assert np.array_equal(fitted(w, x, x + noise, Type.F32), w)
 
 
 def test_a_rare_expert_s_rows_do_not_take_up_each_other_s_errors():
     w, x, _ = problem(64, 60)
-    statistics = hessian_sums([Sample(x, np.ones(len(x), np.float32), lambda: np.zeros_like(x))], 64)
-    output_hessians = [factor(np.ones((len(w), len(w)), np.float32), 1000, ())]
-    alone, together = (
-        fit({"w": w}, {"w": Type.Q4_0}, statistics, None, False, 9, {"w": b}, WIDEST)["w"]
-        for b in ((), output_hessians)
-    )
-    assert np.array_equal(alone.read_all(), together.read_all())
+    bands = [Gram(np.ones((len(w), len(w)), np.float32), 1000).hessian(())]
+    assert np.array_equal(fitted(w, x, x, Type.Q4_0), fitted(w, x, x, Type.Q4_0, bands=bands))
+
+
+@pytest.mark.parametrize("is_of_inputs", [False, True])
+def test_a_large_matrix_is_fitted_in_pieces_as_it_would_be_whole(monkeypatch, is_of_inputs):
+    rng = np.random.default_rng(0)
+    w, move = rng.standard_normal((2, 1200, 64), np.float32)
+    readers = [rng.standard_normal((rows, 99), np.float32) for rows in (512, 512, 176)]
+    bands = [Gram(reader @ reader.T, 9999).hessian(()) for reader in readers]
+    hessian = hessian_of(problem(64, 600)[1], Type.Q4_0)
+    fit = Fit(hessian, Move(move[:64] if is_of_inputs else move, 0.01, is_of_inputs), WIDEST, 9)
+    whole = weights_of(fit, w, Type.Q4_0, bands)
+    monkeypatch.setattr(fitting, "FITTED_WEIGHTS", 1)
+    assert [first for first, _ in fit.pieces(Tensor.from_floats(w), Type.Q4_0)] == [0, 512, 1024]
+    assert np.array_equal(weights_of(fit, w, Type.Q4_0, bands), whole)
 
 
 def test_a_few_huge_tokens_do_not_ruin_the_matrix_for_the_rest():
@@ -158,10 +180,7 @@ def test_a_correction_is_bounded_by_each_row_that_it_corrects():
     small, correction = w.copy(), Correction.among([Type.Q4_K])
     small[:5] *= 0.01
     small[5] = 0
-    statistics = hessian_sums(
-        [Sample(half, np.ones(300, np.float32), lambda half=half: half @ w.T) for half in np.split(x, 2)], len(w)
-    )
-    move = floats_of(fit({"w": small}, {"w": Type.F32}, statistics, None, True, 9, {"w": ()}, correction)["w"]) - small
+    move = weights_of(Fit(hessian_of(x), Move(w, 1.0, is_of_inputs=False), correction, 9), small, Type.F32) - small
     assert (np.linalg.norm(move, axis=1) <= 1.001 * correction.row * np.linalg.norm(small, axis=1)).all()
     assert np.linalg.norm(move) <= 1.001 * correction.matrix * np.linalg.norm(small)
 
@@ -170,18 +189,17 @@ def test_a_correction_is_bounded_by_each_row_that_it_corrects():
 def test_held_out_inputs_choose_the_damping(is_like_the_sums):
     _, x, held_out = problem(256, 2000)
     unseen = held_out if is_like_the_sums else np.random.default_rng(1).permuted(held_out, axis=0)
-    statistics = hessian_sums([Sample(x, np.ones(len(x), np.float32))])
-    usual, chosen = statistics.hessian([]), statistics.hessian([], unseen[:500])
+    usual, chosen = hessian_of(x), hessian_of(x, unseen=[unseen[:500]])
     errors = [np.sum((unseen[500:, hessian.order] @ hessian.upper.T) ** 2) for hessian in (chosen, usual)]
-    assert usual.error_on(unseen[500:]) == pytest.approx(errors[1], rel=1e-4)
     assert errors[0] == errors[1] if is_like_the_sums else errors[0] < 0.9 * errors[1]
 
 
 @pytest.mark.parametrize("share", [-1, 0.3, 1])
 def test_a_correction_goes_only_as_far_as_held_out_tokens_bear_out(share):
     w, x, held_out = problem(64, 2000)
-    statistics = hessian_sums([Sample(h, np.ones(1000, np.float32), lambda h=h: 0.1 * h) for h in np.split(x, 2)], 64)
-    trial = Trial(held_out, 0.1 * share * held_out)
-    move = floats_of(fit({"w": w}, {"w": Type.F32}, statistics, trial, False, 9, {"w": ()}, WIDEST)["w"]) - w
+    hessian = hessian_of(x)
+    move = regress([0.1 * half.T @ half for half in np.split(x, 2)], hessian)
+    step = best_step(move, hessian, [(held_out, 0.1 * share * held_out)])
+    move = weights_of(Fit(hessian, Move(move, step, is_of_inputs=True), WIDEST, 9), w, Type.F32) - w
     found, wanted = held_out @ move.T, 0.1 * held_out @ w.T
     assert np.sum(found * wanted) / np.sum(wanted**2) == pytest.approx(max(share, 0), abs=0.05)

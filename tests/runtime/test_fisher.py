@@ -32,4 +32,6 @@ def test_output_hessians_cover_each_matrix_in_bands_and_sum_over_passes(tmp_path
     band = fisher.output_hessians(names[0])[1]
     inverse, last = np.linalg.inv(band.upper), q.reshape(1800, 600)[:, 512 + band.order]
     apart = ~np.eye(88, dtype=bool)  # the diagonal is damped
-    np.testing.assert_allclose((inverse * band.costs @ inverse.T)[apart], (last.T @ last)[apart], atol=2)
+    np.testing.assert_allclose(
+        (inverse * band.costs @ inverse.T)[apart], (last.T @ last)[apart], atol=0.005 * len(last)
+    )

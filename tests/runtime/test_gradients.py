@@ -10,6 +10,7 @@ from ggufsmith.core.threads import use_threads
 from ggufsmith.quant.tensors import floats_of
 from ggufsmith.runtime.architectures import network_for
 from ggufsmith.runtime.backends.cpu import matrix
+from ggufsmith.runtime.backends.operations import Precision
 from ggufsmith.runtime.modules.linear import Linear
 from ggufsmith.runtime.passes import gradients, weights
 
@@ -50,7 +51,7 @@ def autograd(folder, tokens):
 def test_gradients_match_autograd(checkpoint, converted, tmp_path, monkeypatch, name):
     """Wherever the file holds a matrix as the source does. Products are in F32, lest a near tie route otherwise."""
     scheme_for = matrix.scheme_for
-    monkeypatch.setattr(matrix, "scheme_for", lambda type, columns, exact: scheme_for(type, columns, True))
+    monkeypatch.setattr(matrix, "scheme_for", lambda type, columns, _: scheme_for(type, columns, Precision.EXACT))
     model = read_gguf(converted(name))
     tokens, ours, _ = walked(model, tmp_path, monkeypatch)
     theirs = autograd(checkpoint(name), tokens)

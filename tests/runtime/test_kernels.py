@@ -11,7 +11,7 @@ from ggufsmith.quant.formats.table import FORMATS
 from ggufsmith.runtime.backends import cpu
 from ggufsmith.runtime.backends.cpu import scores as scoring
 from ggufsmith.runtime.backends.cpu.resident import pack_resident
-from ggufsmith.runtime.backends.operations import Activation, Angles, Heads, Routing
+from ggufsmith.runtime.backends.operations import Activation, Angles, Heads, Precision, Routing, Sample
 from ggufsmith.runtime.backends.sequences import Cache, Sequences
 
 pytestmark = pytest.mark.usefixtures("isa")
@@ -49,6 +49,29 @@ def test_float_products(type, columns):
     expected = x.astype(float) @ decode(data, type).T
     error = np.abs(cpu.pack(Tensor.from_bytes(w.shape, type, data))(x) - expected)
     assert (error <= (1e-5 if type == Type.F32 else 1e-3) * (np.sqrt(columns) + np.abs(expected))).all()
+
+
+@pytest.mark.parametrize("columns", [1, 45, 256, 300, 801])
+@pytest.mark.parametrize("lit", ["all", "pairs", "every other", "few"])
+def test_rough_products_keep_eight_bits_and_never_overflow(columns, lit):
+    """The first rows are alike on both sides, which gives the greatest sums."""
+    w, x = normal(75, columns), normal(7, columns, seed=1)
+    places = np.arange(columns)
+    w[0] = x[0] = {"all": 1, "pairs": places % 4 < 2, "every other": places % 2, "few": places % 128 < 7}[lit]
+    w[1], x[1] = -w[0], w[2]
+    error = np.abs(cpu.pack(Tensor.from_floats(w), Precision.ROUGH)(x) - x @ w.T)
+    sizes = np.outer(np.linalg.norm(x, axis=1), np.linalg.norm(w, axis=1))
+    assert (error <= 0.04 * sizes).all()
+    assert np.median(error[2:, 2:] / sizes[2:, 2:]) < 0.02 / np.sqrt(columns)
+
+
+@pytest.mark.parametrize("columns", [139, 1700])
+def test_moments_are_weighted_sums_over_tokens(columns):
+    x, t, gains = normal(2500, columns), normal(2500, 5), abs(normal(2500))
+    left, right = ([*map(Sample, np.split(a, [9, 9, 2100]), np.split(gains, [9, 9, 2100]))] for a in (t, x))
+    for ours, other in ((cpu.moments(left, right), t), (cpu.moments(None, right), x)):
+        expected = (other * gains[:, None] ** 2).T @ x
+        assert np.abs(ours - expected).max() < 0.005 * (gains**2).sum()
 
 
 @pytest.mark.parametrize("type", [*FORMATS, *FLOAT_TYPES], ids=lambda type: type.name)

@@ -41,6 +41,7 @@ class Options:
     split_max_size: int | None
     choices: Choices  # None for what was not given, and empty for what is taken back
     device: str
+    max_disk: int | None  # for the release's folder
 
     @property
     def measures_kinds(self) -> bool:

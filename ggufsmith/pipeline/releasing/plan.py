@@ -1,7 +1,9 @@
 """The first step: the least work that gives each file that is asked for."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
@@ -15,8 +17,9 @@ from ggufsmith.core.writer import file_size
 from ggufsmith.data import CALIBRATION_TEXT
 from ggufsmith.defaults import EFFORTS
 from ggufsmith.display import size_text, table
-from ggufsmith.pipeline.estimate import Estimate, estimate_release
+from ggufsmith.pipeline.estimate import Estimate, Workload
 from ggufsmith.pipeline.planning import Request, check_limit, design
+from ggufsmith.pipeline.rates import Rates
 from ggufsmith.pipeline.releasing.adoption import adopted
 from ggufsmith.pipeline.releasing.options import Options
 from ggufsmith.pipeline.releasing.subject import Original, Subject
@@ -37,7 +40,6 @@ from ggufsmith.quant.planning.presets import PRESETS
 from ggufsmith.quant.planning.recipe import apply_rules
 from ggufsmith.quant.rounding.imatrix import Imatrix
 from ggufsmith.quant.rounding.imatrix_files import read_imatrix
-from ggufsmith.runtime.evaluation.kinds import KINDS_TOKENS
 from ggufsmith.source import calibration_chunks, evaluation_chunks, plain_name
 from ggufsmith.tuning.own_text import own_tokens
 
@@ -98,13 +100,31 @@ class Plan:
         return [step for step in self.steps if step.request]
 
     def estimate(self) -> Estimate | None:
-        requests = [step.request for step in self.steps if step.request and step.action == "make"]
-        if not (presets := [request.preset or PRESETS["Q4_K_M"] for request in requests]):
-            return None
-        tokens = 0 if self.chunks is None else self.chunks.size
-        own = self.calibration.own_tokens
-        evaluated = self.eval_chunks.size + KINDS_TOKENS * self.options.measures_kinds
-        return estimate_release(self.subject.model, presets, self.options.effort, tokens, own, evaluated)
+        return work.estimate(Rates.here()) if (work := self._workload(self.steps)).files else None
+
+    def disk(self, steps: Sequence[Step], folder: Folder) -> int:
+        """Bytes that these steps add to the folder, at their peak."""
+        old = [(step.action, step.file) for step in steps if step.file and step.action != "keep"]
+        copies = sum(file.bytes * ((action == "relabel") + (not folder.seems_here(file))) for action, file in old)
+        return copies + (work.disk() if (work := self._workload(steps)).files else 0)
+
+    def _workload(self, steps: Sequence[Step]) -> Workload:
+        made = [(step.request, self._sizes[step.label]) for step in steps if step.request and step.action == "make"]
+        model = self.subject.model
+        return Workload(
+            model,
+            [(request.preset or PRESETS["Q4_K_M"], size) for request, size in made],
+            EFFORTS[self.options.effort],
+            text_tokens=0 if self.chunks is None else self.chunks.size,
+            own_tokens=self.calibration.own_tokens,
+            eval_tokens=self.eval_chunks.size,
+            measures_kinds=self.options.measures_kinds,
+            has_reference=self.subject.original.source.conversion is not None and not model.is_streamed,
+        )
+
+    @cached_property
+    def _sizes(self) -> dict[str, int]:
+        return {step.label: _outline(self.subject, step)[1] for step in self.steps}
 
     def dry_run(self) -> DryRun:
         outlines = [(step, *_outline(self.subject, step)) for step in self.steps]

@@ -10,6 +10,7 @@ from ggufsmith.runtime.backends.operations import Heads, Routing
 PANEL_ROWS: int
 LANE_COUNT: int
 DELTA_STRIP: int
+ROUGH_COLUMNS: int
 SUMS_ARE_WIDE: bool
 
 class Team:

@@ -28,9 +28,9 @@ def by_size(x: Floats, size: int) -> Floats:
     return x.reshape(len(x), x.shape[1] // size, size)
 
 
-def by_rows(work: Callable[..., object], *arrays: Floats) -> None:
+def by_rows(work: Callable[..., object], *arrays: Floats, rows: int = _ROWS) -> None:
     """Work that takes each token alone, on side by side pieces of the arrays."""
-    parallel_map(lambda rows: work(*(array[rows] for array in arrays)), slices(len(arrays[0]), _ROWS))
+    parallel_map(lambda part: work(*(array[part] for array in arrays)), slices(len(arrays[0]), rows))
 
 
 def dots(a: Floats, b: Floats) -> Floats:
@@ -50,6 +50,10 @@ def get(x: Floats) -> Floats:
 def column_squares(x: Floats) -> Floats:
     squares: Floats = np.einsum("ij,ij->j", x, x)
     return squares
+
+
+def row_squares(x: Floats) -> Floats:
+    return dots(x, x)[:, 0]
 
 
 def zeros_like(x: Floats) -> Floats:

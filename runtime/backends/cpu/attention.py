@@ -73,9 +73,15 @@ def _attend_back(q: Floats, k: Floats, v: Floats, sinks: Floats | None, how: Hea
         results = [np.zeros_like(a) for a in (q, k, v)]
         arrays = [by_size(a, size) for a, size in zip((q, k, v, *results, g), (*sizes, *sizes, sizes[2]), strict=True)]
         heads = arrays[0].shape[1]
-        for (rows,), head in product(over.trees(len(q)), range(heads)):
-            sink = -np.inf if sinks is None else float(sinks[head])
-            _head_back(how, sink, *(a[rows, head * a.shape[1] // heads] for a in arrays))
+        group = heads // arrays[1].shape[1]
+
+        def take_back(task: tuple[list[slice], slice]) -> None:
+            (rows,), own = task
+            for head in range(own.start, own.stop):
+                sink = -np.inf if sinks is None else float(sinks[head])
+                _head_back(how, sink, *(a[rows, head * a.shape[1] // heads] for a in arrays))
+
+        parallel_map(take_back, product(over.trees(len(q)), slices(heads, group)))
         return results
 
     return pull

@@ -14,6 +14,7 @@ from ggufsmith.core.model import Bytes, Floats, Tensor, Type, row_bytes
 from ggufsmith.core.threads import parallel_map, slices, thread_count
 from ggufsmith.quant.formats.table import FORMATS, SPAN
 from ggufsmith.runtime.backends.cpu.isa import kernels
+from ggufsmith.runtime.backends.operations import Precision
 
 TOKEN_BLOCK = 132  # one task's tokens: whole tiles, and four blocks cover a chunk of 512
 _LEAST_BAND = 512  # rows, since each band rounds the tokens anew
@@ -33,7 +34,7 @@ class Scheme:
 
     @property
     def padded(self) -> int:
-        return self.columns + -self.columns % 32
+        return self.columns + -self.columns % (self.group if self.per_word == 4 and not self.block else 32)
 
     @property
     def words(self) -> int:
@@ -50,10 +51,12 @@ class Scheme:
         return self.words + self.groups * (self.per_word // 2 + self.has_offsets) + units
 
 
-def scheme_for(type: Type, columns: int, exact: bool) -> Scheme:
+def scheme_for(type: Type, columns: int, precision: Precision) -> Scheme:
     """What bytes cannot hold goes through scaled int16, which is faster than F32 and finer than BF16."""
     if (format := FORMATS.get(type)) is None:
-        return Scheme(columns, 1 if exact else 2, SPAN)
+        if precision == Precision.ROUGH:
+            return Scheme(columns, 4, kernels.ROUGH_COLUMNS)
+        return Scheme(columns, 1 if precision == Precision.EXACT and type == Type.F32 else 2, SPAN)
     centre = (format.top_height + 1) // 2 * format.has_offset
     if kernels.SUMS_ARE_WIDE:
         return Scheme(columns, 4, format.sub, format.block, centre, format.has_offset)
@@ -79,8 +82,9 @@ class Matrix:
         parallel_map(lambda task: self._multiply(x[task[0]], out[task[0]], task[1], False), product(blocks, bands))
         return out
 
-    def add_product(self, x: Floats, out: Floats, rows: int) -> None:
-        self._multiply(x, out, slice(0, rows), True)
+    def add_product(self, x: Floats, out: Floats, rows: slice) -> None:
+        """Adds the product with these rows, which start a panel, to the same columns of `out`, on this thread."""
+        self._multiply(x, out, rows, True)
 
     def _band(self, blocks: int) -> int:
         """One task's rows. A few blocks of tokens would leave threads idle, so those share out the rows too."""
@@ -94,8 +98,8 @@ class Matrix:
         kernels.multiply(self.scheme, self.panels, x, out, rows.start, rows.stop, add)
 
 
-def pack(tensor: Tensor, exact: bool = True) -> Matrix:
-    scheme = scheme_for(tensor.type, tensor.columns, exact and tensor.type == Type.F32)
+def pack(tensor: Tensor, precision: Precision = Precision.EXACT) -> Matrix:
+    scheme = scheme_for(tensor.type, tensor.columns, precision)
     height = kernels.PANEL_ROWS
     panels = _aligned(np.empty, (-(-tensor.rows // height), scheme.depth, 4 * height)).view(np.uint32)
 

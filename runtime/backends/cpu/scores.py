@@ -7,6 +7,7 @@ from ggufsmith.core.model import Floats
 from ggufsmith.runtime.backends.cpu.arrays import require
 from ggufsmith.runtime.backends.cpu.isa import kernels
 
+LOGIT_ROWS = 11  # one task's share
 _LEAST_LOG = -40  # smaller probabilities would make denormal products
 
 

@@ -26,7 +26,10 @@ Pull = Callable[..., Sequence[Floats | Rows | None]]
 Gradient = TypeVar("Gradient", bound=Callable[..., Pull])
 
 GRADIENTS: dict[str, Callable[..., Pull]] = {}
-CONSTANT = frozenset({"put", "get", "pack", "pack_resident", "column_squares", "zeros_like", "choose_experts"})
+CONSTANT = frozenset({
+    "choose_experts", "column_squares", "each", "free_memory", "get", "lowered_precision", "moments", "pack",
+    "pack_resident", "put", "row_squares", "zeros_like",
+})  # fmt: skip
 
 
 def gradient_of(operation: Callable[..., Any]) -> Callable[[Gradient], Gradient]:

@@ -18,6 +18,11 @@ cdef struct Scheme:
 
 # Two groups of this Euclidean length have a dot product below 2^31.
 cdef float LONGEST = 46300
+# Narrow sums of bytes take every other pair of columns. Rounded from this length, two halves have one below 2^15.
+cdef float LONGEST_HALF = 1e9 if WIDE_SUMS else 177
+cdef float TOP_WEIGHT = 127 if WIDE_SUMS else 64
+cdef float FIRST_HALF[16]
+FIRST_HALF[:] = [1, 1, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0, 1, 1, 0, 0]
 
 
 cdef Scheme read_scheme(scheme):
@@ -50,6 +55,28 @@ cdef void pack_floats(const Scheme* s, const vf* x, int count, vi* words, vf* sc
     per_unit = quotient(splat(1), scales[0])
     for i in range(count // 2):
         words[i * PANEL_VECTORS] = two_shorts(nearest(x[2 * i] * per_unit), nearest(x[2 * i + 1] * per_unit))
+
+
+cdef void pack_rough(const Scheme* s, const vf* x, vi* words, vi* scales) noexcept nogil:
+    """One group of floats, as bytes."""
+    cdef vf peak = splat(0), first = splat(0), second = splat(0), unit, per_unit
+    cdef vi levels, bias = splat_bits(0)
+    cdef int step, i
+    for step in range(s.group // 4):
+        for i in range(4 * step, 4 * step + 2):
+            peak = maximum(peak, maximum(absolute(x[i]), absolute(x[i + 2])))
+            first = multiply_add(x[i], x[i], first)
+            second = multiply_add(x[i + 2], x[i + 2], second)
+    unit = maximum(peak / splat(TOP_WEIGHT), square_root(maximum(first, second)) / splat(LONGEST_HALF))
+    per_unit = quotient(splat(1), unit)
+    for step in range(s.group // 4):
+        levels = splat_bits(0)
+        for i in range(4):
+            levels = levels | (to_int(nearest(x[4 * step + i] * per_unit)) & 0xff) << 8 * i
+        words[step * PANEL_VECTORS] = levels
+        bias = add_byte_dots(bias, splat_bits(BYTE_BIAS * 0x01010101U), levels)
+    scales[0] = negated_byte_sums(bias)
+    scales[PANEL_VECTORS] = bits_of(unit)
 
 
 cdef void pack_bytes(
@@ -88,7 +115,7 @@ def pack(scheme, int type, format, const uint8_t[:, ::1] source, uint32_t[:, :, 
     cdef vi* words
     cdef vi* scales
     cdef vf* offsets
-    cdef int count
+    cdef int count, group
     memset(&f, 0, sizeof(f))
     if quantized:
         f = read_layout(format)
@@ -102,7 +129,7 @@ def pack(scheme, int type, format, const uint8_t[:, ::1] source, uint32_t[:, :, 
                 scales = panel + (s.words + scales_before(&s, column // s.group)) * PANEL_VECTORS
                 if quantized:
                     load_span(&f, &rows, column, count, &span)
-                if s.per_word == 4:
+                if s.per_word == 4 and s.block:
                     offsets = <vf*>panel + (s.words + scales_before(&s, s.groups) + column // s.group) * PANEL_VECTORS
                     pack_bytes(&s, &f, &span, count, words, scales, offsets)
                     continue
@@ -111,7 +138,15 @@ def pack(scheme, int type, format, const uint8_t[:, ::1] source, uint32_t[:, :, 
                 else:
                     load_floats(&rows, type, column, count, x)
                 memset(x + count, 0, (SPAN - count) * sizeof(vf))
-                pack_floats(&s, x, min(s.padded - column, SPAN), words, <vf*>scales)
+                count = min(s.padded - column, SPAN)
+                if s.per_word < 4:
+                    pack_floats(&s, x, count, words, <vf*>scales)
+                    continue
+                for group in range(count // s.group):
+                    pack_rough(
+                        &s, x + group * s.group, words + group * s.group // 4 * PANEL_VECTORS,
+                        scales + 2 * group * PANEL_VECTORS,
+                    )
 
 
 cdef inline float round_block(const float* x, int count, vf* levels) noexcept nogil:
@@ -156,6 +191,31 @@ cdef void round_to_bytes(
         words = words + block_size
 
 
+cdef void round_roughly(
+    const Scheme* s, const float* x, int bias, uint8_t* words, float* scales, int apart
+) noexcept nogil:
+    cdef vf values[ROUGH_GROUP]
+    cdef vf peak, power, per_unit
+    cdef vi flip = splat_bits(-bias)
+    cdef Py_ssize_t group, start
+    cdef int i
+    cdef float first, longest, unit
+    for group in range(s.groups):
+        start = group * ROUGH_GROUP
+        peak = splat(0)
+        power = splat(0)
+        for i in range(ROUGH_GROUP // LANES):
+            values[i] = load_some(x + start + i * LANES, s.columns - start - i * LANES, 0)
+            peak = maximum(peak, absolute(values[i]))
+            power = multiply_add(values[i], values[i], power)
+        first = lane_sum(power * load(FIRST_HALF))
+        longest = sqrtf(max(first, lane_sum(power) - first))
+        scales[group * apart] = unit = max(longest / LONGEST_HALF, lane_max(peak) / 127)
+        per_unit = splat(1 / unit if unit > 1e-30 else 0)
+        for i in range(ROUGH_GROUP // LANES):
+            store_bytes(words + start + i * LANES, to_int(nearest(values[i] * per_unit)) ^ flip)
+
+
 cdef void round_to_shorts(const Scheme* s, const float* x, uint8_t* words, float* scales, int apart) noexcept nogil:
     cdef vf values[SPAN]
     cdef vf peak, power, per_unit
@@ -187,8 +247,10 @@ cdef void round_token(
 ) noexcept nogil:
     """One row of activations. Its scales are this far `apart`; `sums` gets each group's rounded sum."""
     cdef Py_ssize_t i
-    if s.per_word == 4:
+    if s.per_word == 4 and s.block:
         round_to_bytes(s, x, bias, words, scales, apart, sums)
+    elif s.per_word == 4:
+        round_roughly(s, x, bias, words, scales, apart)
     elif s.per_word == 2:
         round_to_shorts(s, x, words, scales, apart)
     else:

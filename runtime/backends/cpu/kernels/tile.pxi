@@ -12,8 +12,9 @@ from ggufsmith.core.simd cimport (
 cdef enum:
     TOKENS = 6
     PANEL = LANES * PANEL_VECTORS
+    ROUGH_GROUP = 128 >> HAS_TILES  # floats that share a scale as bytes
 
-PANEL_ROWS, LANE_COUNT, SUMS_ARE_WIDE = PANEL, LANES, bool(WIDE_SUMS)
+PANEL_ROWS, LANE_COUNT, SUMS_ARE_WIDE, ROUGH_COLUMNS = PANEL, LANES, bool(WIDE_SUMS), ROUGH_GROUP
 
 
 # What a 32-bit word of either operand holds. The structs only select a specialisation of `tile`.
