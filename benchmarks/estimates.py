@@ -3,10 +3,9 @@
 import argparse
 import json
 import os
+import shutil
 import tempfile
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
-from pathlib import Path
 
 from peers import GGUFSMITH, run
 
@@ -16,21 +15,16 @@ args = parser.parse_args()
 os.environ["PATH"] = ""  # so that llama.cpp's programs, which no estimate covers, do not run
 
 
-def size_of(folder):
-    with suppress(FileNotFoundError):
-        return sum(path.stat().st_size for path in folder.rglob("*"))
-    return 0
-
-
 print("| Release | Seconds | Estimate | Peak MB | Estimate | Disk MB | Estimate |\n|---|---|---|---|---|---|---|")
 for arguments in args.releases:
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
         command = (*GGUFSMITH, "release", *arguments.split(), "-o", folder, "-q")
         estimate = json.loads(run(*command, "--dry-run", "--json").output)["estimate"]
+        before = shutil.disk_usage(folder).used  # since some working files have no name
         release = pool.submit(run, *command)
         disk = 0
         while not wait([release], 0.1).done:
-            disk = max(disk, size_of(Path(folder)))
+            disk = max(disk, shutil.disk_usage(folder).used - before)
     done = release.result()
     pairs = [(done.seconds, estimate["seconds"]), (done.peak_megabytes, estimate["memory"] / 1e6)]
     pairs.append((disk / 1e6, estimate["disk"] / 1e6))

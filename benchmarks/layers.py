@@ -41,7 +41,7 @@ MODELS = {
     "deepseek-v3": ("deepseek_v3", {"num_hidden_layers": 1, "first_k_dense_replace": 0, "n_routed_experts": 32}),
     "qwen3-235b": ("qwen3_moe", {
         "num_hidden_layers": 1, "hidden_size": 4096, "num_attention_heads": 64, "head_dim": 128,
-        "moe_intermediate_size": 1536,
+        "moe_intermediate_size": 1536, "norm_topk_prob": True,
     }),
     "granite-1b": ("granitemoe", {
         "num_hidden_layers": 3, "hidden_size": 1024, "intermediate_size": 512, "num_attention_heads": 16,

@@ -9,7 +9,7 @@ from ggufsmith.checks.suite import TWIN_TOKENS
 from ggufsmith.core.memory import available_memory
 from ggufsmith.core.model import Model, Type
 from ggufsmith.core.vocabulary import TEMPLATE_KEY
-from ggufsmith.defaults import CONTEXT, Effort
+from ggufsmith.defaults import Effort
 from ggufsmith.display import size_text
 from ggufsmith.pipeline.rates import Rates
 from ggufsmith.quant.planning.presets import Preset
@@ -30,8 +30,9 @@ _FACTORINGS = 3.3  # of each Hessian: to choose its damping, and to invert it
 _BACKWARD = 5  # what the backward pass costs, in rough forward ones
 _TYPES_TRIED = 20  # on 24 rows of each matrix, to allocate
 _SMOKE_TOKENS = 150  # in all the answers
+_SMOKE_PROMPTS = 300  # tokens
 # Bytes that could be copied in the time that each takes.
-_PER_ACTIVATION = 8  # a number that goes into a matrix or comes out
+_PER_LOGIT = 24
 _PER_PACKED = 6  # a weight that is read and packed
 _PER_CHECKED = 50  # a weight of a file that is written, hashed and compared with its source
 _PER_FITTED = 60  # a weight that is tuned, apart from products and rounding
@@ -141,6 +142,8 @@ class _Clock:
         self._rough = self._product(Type.BF16, Precision.ROUGH)
         self._fine = self._product(Type.BF16)
         self._algebra = rates.algebra() / _SHARE_OF_KERNEL
+        self._attention = rates.attention()
+        self._activation = rates.activation()
         self._byte = rates.traffic()
         tensors = work.model.tensors
         self._encoded = sum(tensor.size for name, tensor in tensors.items() if not is_native(work.model, name))
@@ -155,14 +158,14 @@ class _Clock:
 
     def _pass(self, rate: float, tokens: float) -> float:
         costs = self._costs
-        each = costs.active_weights * rate + costs.activations_met * _PER_ACTIVATION * self._byte
-        each += 1.5 * costs.layers * costs.width * CONTEXT * self._algebra  # attention
+        each = costs.active_weights * rate + costs.activations_met * self._activation
+        each += costs.layers * costs.width * self._attention
         each += costs.steps_for_each_token * _PER_STEP
         return tokens * each + -(-tokens // PASS_TOKENS) * costs.all_weights * _PER_PACKED * self._byte
 
     def _scored(self, rate: float, tokens: float) -> float:
         head = self._costs.head_weights
-        logits = head * rate + head / self._costs.width * 3 * _PER_ACTIVATION * self._byte
+        logits = head * rate + head / self._costs.width * _PER_LOGIT * self._byte
         return self._pass(rate, tokens) + tokens / 2 * logits + bool(tokens) * head * _PER_PACKED * self._byte
 
     def _plain(self, preset: Preset) -> float:
@@ -187,8 +190,15 @@ class _Clock:
         total += self._scored(rate, twin_tokens) + self._plain(preset) * -(-twin_tokens // PASS_TOKENS)
         total += work.model.parameters * _PER_CHECKED * self._byte
         if TEMPLATE_KEY in work.model.metadata:
-            total += _SMOKE_TOKENS * size * self._costs.active_weights / self._costs.all_weights * self._byte / 3
+            total += _SMOKE_TOKENS * self._one_token(size) + self._pass(rate, _SMOKE_PROMPTS)
         return total + self._costs.vocabulary * _PER_VOCABULARY_TOKEN
+
+    def _one_token(self, size: int) -> float:
+        """Of a file of this size. Our kernels wait for memory, and torch for Python too."""
+        costs = self._costs
+        if BACKEND.get() is cpu:
+            return size * costs.active_weights / costs.all_weights * self._byte / 3
+        return costs.active_weights * self._activation / 8 + 15 * costs.layers * _PER_STEP
 
     def _generation(self, rate: float, tokens: int, steps: int) -> float:
         costs = self._costs
@@ -220,7 +230,7 @@ class _Clock:
         rate = self._product(preset.base)
         total = self._pass(rate, work.tokens) + self._hessians(shared=False)
         total += (not is_fine(preset.base)) * self._hessians(shared=True)
-        total += work.tokens * (costs.crosses * self._rough + 2 * costs.activations_met * _PER_ACTIVATION * self._byte)
+        total += work.tokens * (costs.crosses * self._rough + 2 * costs.activations_met * self._activation)
         total += costs.solves * self._algebra * (1 + work.effort.uses_gradients / 2)
         total += self._encoded * (
             self._rates.tuned(preset.base, work.effort.scale_candidates) + _PER_FITTED * self._byte

@@ -9,13 +9,15 @@ from threadpoolctl import threadpool_limits
 
 from ggufsmith.core.model import Floats, Tensor, Type
 from ggufsmith.core.threads import thread_count, usable_cores, use_threads
+from ggufsmith.defaults import CONTEXT
 from ggufsmith.quant.formats.codec import encode
 from ggufsmith.quant.formats.table import FORMATS, SPAN
 from ggufsmith.quant.rounding.hessian import Gram, whole_sizes
 from ggufsmith.runtime.backends import cpu
 from ggufsmith.runtime.backends.choice import BACKEND
 from ggufsmith.runtime.backends.cpu.matrix import TOKEN_BLOCK
-from ggufsmith.runtime.backends.operations import Precision
+from ggufsmith.runtime.backends.operations import Heads, Precision
+from ggufsmith.runtime.backends.sequences import Sequences
 from ggufsmith.tuning.fitting import rounded
 
 _SERIAL_SHARE = 0.01  # of the work, that lies on its critical path
@@ -60,6 +62,20 @@ class Rates:
         x = device.put(_normal(size := min(device.tile, 2048), 4 * SPAN))
         other = device.put(_normal(4 * SPAN, size))
         return self._on_device(lambda: device.get((x @ other)[:1])) / (size * size * 4 * SPAN)
+
+    def attention(self) -> float:
+        """For one feature of one token in a chunk."""
+        ops = BACKEND.get()
+        x = ops.put(_normal(CONTEXT, width := 2 * SPAN))
+        how = (Heads(128, 128, 0.01), Sequences.of([(CONTEXT, 0)]), "")
+        return self._on_device(lambda: ops.get(ops.attend(x, x, x, None, *how)[:1])) / (CONTEXT * width)
+
+    def activation(self) -> float:
+        """For a number that goes into a matrix or comes out, which meets about two other operations."""
+        ops = BACKEND.get()
+        x = ops.put(_normal(4 * ops.least_batch, width := 4 * SPAN))
+        weight = np.ones(width, np.float32)
+        return self._on_device(lambda: ops.get(ops.add(ops.normalise(x, weight, 1, False), x)[:1])) / (len(x) * width)
 
     def traffic(self) -> float:
         """For a byte that is copied on the host."""

@@ -1,12 +1,16 @@
 """Where the dense algebra of tuning runs. It is written once, in what NumPy's arrays and torch's have in common."""
 
 from collections.abc import Callable, Iterable
+from functools import reduce
+from operator import iadd
 from typing import Any, Protocol
 
 import numpy as np
 
 from ggufsmith.core.model import Floats, Ints
-from ggufsmith.core.threads import Item, Result, parallel_map
+from ggufsmith.core.threads import Item, Result, parallel_map, slices
+
+_DEPTH = 12  # tiles that one task of a product sums over
 
 Held = Any  # an array on the device, which slices and multiplies as NumPy's do
 
@@ -55,3 +59,9 @@ class _Host:
 
 
 HOST: Algebra = _Host()
+
+
+def product(device: Algebra, a: Held, b: Held) -> Held:
+    """a @ b. A long sum is cut into tasks, so that a chain of such products still uses many threads."""
+    parts = slices(max(len(b), 1), _DEPTH * device.tile)
+    return reduce(iadd, device.each(lambda part: a[:, part] @ b[part], parts))

@@ -7,7 +7,7 @@ import numpy as np
 
 from ggufsmith.core.model import Floats
 from ggufsmith.core.threads import slices
-from ggufsmith.quant.rounding.algebra import Algebra, Held
+from ggufsmith.quant.rounding.algebra import Algebra, Held, product
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Root:
         root = Root(device, h)
         for index, tile in reversed(list(enumerate(root._tiles))):
             known = h[tile, tile.stop :]
-            if (inverse := device.inverse_root(h[tile, tile] - known @ known.T)) is None:
+            if (inverse := device.inverse_root(h[tile, tile] - product(device, known, known.T))) is None:
                 return None
             h[tile, tile] = inverse
             device.each(partial(root._substitute, tile), [h[rows] for rows in root._tiles[:index]])
@@ -33,7 +33,7 @@ class Root:
         return diagonal
 
     def whiten(self, x: Held) -> None:
-        """x becomes x R⁻ᵀ, on this thread."""
+        """x becomes x R⁻ᵀ."""
         for tile in reversed(self._tiles):
             self._substitute(tile, x)
 
@@ -43,7 +43,7 @@ class Root:
 
         def fill(tile: slice, column: Held, rows: slice) -> None:
             between = slice(rows.start, tile.start)
-            matrix[rows, tile] = -(matrix[rows, between] @ column[between]) @ matrix[tile, tile]
+            matrix[rows, tile] = -product(self.device, matrix[rows, between], column[between]) @ matrix[tile, tile]
 
         for index, tile in enumerate(self._tiles):
             column = 1 * matrix[: tile.start, tile]  # a copy, since the tasks overwrite it
@@ -57,4 +57,5 @@ class Root:
     def _substitute(self, tile: slice, x: Held) -> None:
         """One tile's columns of x R⁻ᵀ, once the later ones are in place."""
         later = slice(tile.stop, None)
-        x[:, tile] = (x[:, tile] - x[:, later] @ self.matrix[tile, later].T) @ self.matrix[tile, tile].T
+        known = product(self.device, x[:, later], self.matrix[tile, later].T)
+        x[:, tile] = (x[:, tile] - known) @ self.matrix[tile, tile].T

@@ -6,7 +6,7 @@ import numpy as np
 
 from ggufsmith.core.model import Floats
 from ggufsmith.core.threads import slices
-from ggufsmith.quant.rounding.algebra import Held
+from ggufsmith.quant.rounding.algebra import Held, product
 from ggufsmith.quant.rounding.hessian import Hessian
 
 _BAND = 32  # directions that are trusted or doubted together
@@ -46,7 +46,7 @@ def best_step(move: Held, hessian: Hessian, trial: Iterable[tuple[Held, Held]]) 
 
     def sums(inputs_and_errors: tuple[Held, Held]) -> list[float]:
         inputs, errors = inputs_and_errors
-        predicted = hessian.ordered(inputs) @ move.T
+        predicted = product(hessian.device, hessian.ordered(inputs), move.T)
         return [hessian.device.dots(predicted, other).sum(dtype=float) for other in (errors, predicted)]
 
     along, size = np.reshape(hessian.device.each(sums, trial), (-1, 2)).sum(axis=0)

@@ -11,7 +11,7 @@ from ggufsmith.core.threads import parallel_map, slices
 from ggufsmith.quant.formats.codec import decode, require_in_range
 from ggufsmith.quant.formats.table import FORMATS, SPAN
 from ggufsmith.quant.isa import kernels
-from ggufsmith.quant.rounding.algebra import Held
+from ggufsmith.quant.rounding.algebra import Held, product
 from ggufsmith.quant.rounding.hessian import Hessian
 from ggufsmith.quant.rounding.search import search_for
 
@@ -71,7 +71,7 @@ def gptq(
         ahead = rows[:, spans[0]]
         for span, following in itertools.pairwise([*spans, slice(0, 0)]):
             part = device.get(ahead)
-            ahead = rows[:, following] - rows[:, : span.start] @ hessian.upper[: span.start, following]
+            ahead = rows[:, following] - product(device, rows[:, : span.start], hessian.upper[: span.start, following])
             rows[:, span] = device.put(round_span(part, span.start, out))
             ahead -= rows[:, span] @ hessian.upper[span, following]
         require_in_range(out, type, peak)

@@ -39,13 +39,16 @@ class Hessian:
         return self.device.take_columns(self.device.put(x), self.device.put(self.order))
 
     def times_upper(self, x: Held, transposed: bool) -> Held:
-        """x U, or x Uᵀ, on this thread."""
+        """x U, or x Uᵀ."""
         out = self.device.zeros(*x.shape)
-        for tile in slices(len(self.order), self.device.tile):
+
+        def fill(tile: slice) -> None:
             if transposed:
                 out[:, tile] = x[:, tile.start :] @ self.upper[tile, tile.start :].T
             else:
                 out[:, tile] = x[:, : tile.stop] @ self.upper[: tile.stop, tile]
+
+        self.device.each(fill, slices(len(self.order), self.device.tile))
         return out
 
 

@@ -155,6 +155,8 @@ class Torch:
         return x[self.put(rows)]
 
     def add_rows(self, x: Array, y: Array, gains: Array, rows: Ints) -> Array:
+        if np.array_equal(rows, np.arange(len(x))):
+            return x.addcmul_(gains[:, None], y)
         return x.index_add_(0, self.put(rows), gains[:, None] * y)
 
     def sigmoid_of_dot(self, x: Array, weight: Floats) -> Array:
@@ -209,6 +211,8 @@ class Torch:
 
     def _attend_last(self, queries: Array, seen: Array, sinks: Floats | None, how: Heads) -> Array:
         """The last positions' queries, (rows, KV heads, group, size), against every position's key and value."""
+        if len(queries) == len(seen) <= how.window and sinks is None and not how.cap:
+            return self._attend_fused(queries, seen, how)
         places = self.torch.arange(len(seen), device=self.device)
         results = []
         for rows in slices(len(queries), _QUERIES):
@@ -222,6 +226,13 @@ class Torch:
                 total = total.logaddexp(self.put(sinks).view(*scores.shape[:2], 1, 1))
             results.append(self.torch.einsum("hgqk,khd->qhgd", (scores - total).exp(), seen[..., how.size :]))
         return self.torch.cat(results).flatten(1)
+
+    def _attend_fused(self, queries: Array, seen: Array, how: Heads) -> Array:
+        both = seen.repeat_interleave(queries.shape[2], 1)
+        parts = (queries.flatten(1, 2), both[..., : how.size], both[..., how.size :])
+        q, k, v = (part.transpose(0, 1)[None] for part in parts)
+        mixed = self._functional.scaled_dot_product_attention(q, k, v, is_causal=how.causal, scale=how.scale)
+        return mixed[0].transpose(0, 1).flatten(1).contiguous()
 
     def convolve(self, x: Array, taps: Floats, over: Sequences, name: str) -> Array:
         weights = self.put(taps)

@@ -107,7 +107,7 @@ class Costs:
 
     def tuning_memory(self, threads: int) -> int:
         """Bytes, apart from activations. Experts are fitted side by side."""
-        fitting = 10 * self.widest_input**2 + 24 * min(self.largest_matrix, FITTED_WEIGHTS) + 12_000 * self.widest_input
+        fitting = 12 * self.widest_input**2 + 24 * min(self.largest_matrix, FITTED_WEIGHTS) + 12_000 * self.widest_input
         return _PROGRAM + min(threads, self.sparsity) * fitting
 
     def pass_memory(self, tokens: int, models: int) -> int:

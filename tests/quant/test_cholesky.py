@@ -7,6 +7,11 @@ from ggufsmith.quant.rounding.cholesky import Root
 from ggufsmith.runtime.backends.torch import Torch
 
 
+@pytest.fixture(autouse=True)
+def short_sums(monkeypatch):
+    monkeypatch.setattr("ggufsmith.quant.rounding.algebra._DEPTH", 1)
+
+
 def gram(size):
     x = np.random.default_rng(size).standard_normal((2 * size, size), np.float32)
     return x.T @ x
