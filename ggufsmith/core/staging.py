@@ -49,7 +49,7 @@ def workspace(path: Path, job: str = "") -> Iterator[Path]:
     folder = workspace_of(path)
     with blame(path, OSError):
         made = [parent for parent in path.parents if not parent.exists()]
-        lock = _lock(folder)
+        lock = lock_on(folder)
         keep = False
         try:
             if not (job and (folder / _SAVED).exists() and (folder / _JOB).read_text() == job):
@@ -101,7 +101,7 @@ def staged(path: Path) -> Iterator[Path]:
         (folder / "draft").replace(path)
 
 
-def _lock(folder: Path) -> BinaryIO:
+def lock_on(folder: Path) -> BinaryIO:
     """The system lets go of the lock when its holder dies. A holder that ends well removes the file."""
     while True:
         folder.mkdir(parents=True, exist_ok=True)

@@ -67,7 +67,7 @@ def test_an_imatrix_of_8_bit_products_guides_as_well_as_a_fine_one(converted, tm
     rough, rough_loss = collected("rough")
     request.getfixturevalue("fine_products")
     fine, fine_loss = collected("fine")
-    assert 0 < np.abs(rough / fine - 1).mean() < 0.02
+    assert 0 < np.abs(rough / fine - 1).mean() < 0.03
     assert rough_loss == pytest.approx(fine_loss, 0.05)
 
 

@@ -37,7 +37,7 @@ def test_a_release_at_the_best_effort_passes_every_check(checkpoint, tmp_path, n
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-def test_both_back_ends_agree(converted, text, tmp_path, name):
+def test_both_back_ends_agree(converted, text, tmp_path, fine_products, name):
     model = read_gguf(converted(name))
     write_gguf(
         replace(model, metadata={**model.metadata, "tokenizer.chat_template": TEMPLATE}), file := tmp_path / "file"
@@ -107,7 +107,9 @@ def test_a_prediction_head_is_kept_or_left_out_as_asked(checkpoint, tmp_path, na
     assert ggufsmith.verify(bare, checkpoint(name)).passed
 
 
-def test_a_prediction_head_is_calibrated_on_each_state_and_the_next_token(checkpoint, converted, text, tmp_path):
+def test_a_prediction_head_is_calibrated_on_each_state_and_the_next_token(
+    checkpoint, converted, text, tmp_path, fine_products
+):
     imatrix = read_imatrix(
         ggufsmith.imatrix(converted("qwen3.5"), tmp_path / "imatrix", text, chunks=1, context=64).path
     )

@@ -74,7 +74,7 @@ def test_divergence_of_quantized_files(llama_cpp, converted, text, tmp_path, pre
         "deepseek-v3",
     ],
 )
-def test_the_imatrix(llama_cpp, converted, text, tmp_path, name):
+def test_the_imatrix(llama_cpp, converted, text, tmp_path, fine_products, name):
     llama_cpp("imatrix", "-m", converted(name), "-f", text, "-o", tmp_path / "theirs.gguf", *RUN, "-ub", 512)
     ggufsmith.imatrix(converted(name), tmp_path / "ours.gguf", text, chunks=6, context=64)
     ours, theirs = (read_imatrix(tmp_path / f"{side}.gguf") for side in ("ours", "theirs"))

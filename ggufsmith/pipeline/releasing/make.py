@@ -34,7 +34,7 @@ def making(plan: Plan, folder: Folder, cluster: Cluster | None) -> Iterator[Call
     subject = plan.subject
     options = plan.options
     folder.gather()
-    if estimate := plan.estimate():
+    if log.isEnabledFor(logging.INFO) and (estimate := plan.estimate()):
         log.info("this will take %s", estimate)
     settings: list[object] = [options.effort, options.device, options.split_max_size, options.for_gpu]
     settings += [(rule.pattern, rule.type) for rule in options.rules]

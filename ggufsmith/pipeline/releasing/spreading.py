@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ggufsmith.checks.suite import Findings
 from ggufsmith.core.model import Ints, Value
 from ggufsmith.core.shards import read_model
+from ggufsmith.core.staging import lock_on
 from ggufsmith.pipeline.cluster import open_cluster
 from ggufsmith.pipeline.job import Job
 from ggufsmith.pipeline.machine import use_machine
@@ -45,7 +46,8 @@ class _Share:
 
     def __call__(self) -> tuple[dict[str, list[Path]], dict[str, Findings]]:
         logging.getLogger("ggufsmith").setLevel(logging.ERROR)
-        with use_machine(self.cluster.threads, self.options.device):
+        # A worker outlasts an interrupted release, and the next one may send this share to another.
+        with lock_on(self.job["saved"].folder), use_machine(self.cluster.threads, self.options.device):
             source = open_source(**self.cluster.source)
             job = Job(replace(weights_of(source, full_precision=True), metadata=self.metadata), **self.job)
             shards = {name: paths for made in made_here(job, self.steps) for name, paths in made.shards.items()}
