@@ -230,8 +230,10 @@ class _Clock:
         rate = self._product(preset.base)
         total = self._pass(rate, work.tokens) + self._hessians(shared=False)
         total += (not is_fine(preset.base)) * self._hessians(shared=True)
-        total += work.tokens * (costs.crosses * self._rough + 2 * costs.activations_met * self._activation)
-        total += costs.solves * self._algebra * (1 + work.effort.uses_gradients / 2)
+        if work.tokens / costs.sparsity >= (costs.width if costs.sparsity > 1 else costs.widest_input):
+            total += work.tokens * (costs.crosses * self._rough + 2 * costs.activations_met * self._activation)
+            total += costs.solves * self._algebra
+        total += costs.updates * self._algebra * (1 + work.effort.uses_gradients)
         total += self._encoded * (
             self._rates.tuned(preset.base, work.effort.scale_candidates) + _PER_FITTED * self._byte
         )

@@ -50,7 +50,8 @@ class Costs:
     cubes: int  # of every width
     shared_cubes: int
     crosses: int  # multiply-adds for a token, to find a correction
-    solves: int  # multiply-adds to make the corrections, and in GPTQ's updates
+    solves: int  # multiply-adds to make the corrections
+    updates: int  # and in GPTQ's updates
     sampled_columns: int  # of the matrices whose losses are measured
     sampled_share: float  # of the experts
 
@@ -90,8 +91,9 @@ class Costs:
             cubes=sum(linear.weight.matrices * linear.weight.columns**3 for linear in inputs),
             shared_cubes=sum(linear.weight.matrices * linear.weight.columns**3 for linear in shared),
             crosses=sum(own.active * own.weight.columns * _error_width(own) * (1 + own.is_wide) for own in inputs),
-            solves=sum(own.weight.size * own.weight.columns * (3 - 2 * (own in shared)) // 2 for own in linears)
+            solves=sum(own.weight.size * own.weight.columns for own in linears if own.role != "down")
             + sum(3 * own.weight.matrices * _error_width(own) * own.weight.columns**2 // 2 for own in inputs),
+            updates=sum(linear.weight.size * linear.weight.columns // 2 for linear in linears),
             sampled_columns=sum(min(linear.weight.matrices, 4) * linear.weight.columns for linear in linears),
             sampled_share=min(1, 4 / experts),
         )
