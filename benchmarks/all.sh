@@ -38,19 +38,20 @@ for name in $(cd "$here" && python -c 'from layers import MODELS; print(*MODELS)
     [ -d "$work/$name" ] || python "$here/layers.py" "$name" "$work/$name"
     speed "$work/$name" --chunks 4 --jobs imatrix,eval:Q4_K_M
 done
-synthetic deep --layers 60 --width 1024 --inner 2816
-(ulimit -d 780000; time ggufsmith release "$work/deep" -t Q4_K_M --chunks 8 --eval-chunks 2 -j 1 -o "$work/capped")
 
 layers() { [ -d "$work/$2" ] || python "$here/layers.py" "$1" "$work/$2" "${@:3}"; }
 layers smollm3-3b smollm3-layer num_hidden_layers=1
 layers qwen3.5-27b 27b-layer num_hidden_layers=1
 layers qwen3.5-27b 27b-hollow num_hidden_layers=64 vocab_size=248320 --hollow
-layers qwen3-235b 235b-part num_experts=32 num_experts_per_tok=2
-python "$here/cost.py" $granite --programs "${peers[0]#*=}"
+layers qwen3-next-80b 80b-layer num_hidden_layers=1
+python "$here/cost.py" "$work/granite-1b" --programs "${peers[0]#*=}"
 python "$here/cost.py" "$work/smollm3-layer" --programs "${peers[0]#*=}" --chunks 128
 python "$here/critical_path.py" "$work/27b-layer" --whole "$work/27b-hollow"
-python "$here/critical_path.py" "$work/235b-part"
-(ulimit -d 2400000; time ggufsmith release "$work/qwen3-235b" -t Q4_K_M --chunks 4 --eval-chunks 1 -o "$work/capped-moe")
+python "$here/critical_path.py" "$work/qwen3-235b" --chunks 8
+(ulimit -d 1500000; time ggufsmith release "$work/80b-layer" -t Q4_K_M --chunks 4 --eval-chunks 1 --max-kld 9 -o "$work/capped")
+small="HuggingFaceTB/SmolLM2-135M-Instruct --eval-chunks 2"
+python "$here/estimates.py" "$small --effort fast --chunks 8" "$small -t Q4_K_M --chunks 8 "{"-j 1","--effort best"} \
+    "$small -t Q4_K_M --chunks 4 --device torch" "$work/granite-1b -t Q4_K_M,IQ3_XXS --chunks 16 --eval-chunks 4 --max-kld 9"
 
 quality --models $gpt2 --presets IQ2_M,IQ3_XXS
 quality --plot "$here/../docs/divergence.png"
