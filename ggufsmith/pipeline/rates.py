@@ -73,7 +73,7 @@ class Rates:
     def activation(self) -> float:
         """For a number that goes into a matrix or comes out, which meets about two other operations."""
         ops = BACKEND.get()
-        x = ops.put(_normal(4 * ops.least_batch, width := 4 * SPAN))
+        x = ops.put(_normal(max(4 * CONTEXT, ops.least_batch), width := 4 * SPAN))
         weight = np.ones(width, np.float32)
         return self._on_device(lambda: ops.get(ops.add(ops.normalise(x, weight, 1, False), x)[:1])) / (len(x) * width)
 

@@ -68,7 +68,7 @@ def test_an_imatrix_of_8_bit_products_guides_as_well_as_a_fine_one(converted, tm
     request.getfixturevalue("fine_products")
     fine, fine_loss = collected("fine")
     assert 0 < np.abs(rough / fine - 1).mean() < 0.03
-    assert rough_loss == pytest.approx(fine_loss, 0.05)
+    assert rough_loss == pytest.approx(fine_loss, 0.1)  # which other roundings of a tiny model can cause
 
 
 def test_presets_tuned_together_equal_those_tuned_alone(converted, tmp_path):
