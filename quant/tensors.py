@@ -20,9 +20,8 @@ from ggufsmith.quant.rounding.tolerance import guided
 def floats_of(tensor: Tensor) -> Floats:
     if tensor.rows <= tensor.slice_rows:
         return decode(tensor.read_all(), tensor.type).reshape(tensor.shape)
-    out = np.empty((tensor.rows, tensor.columns), np.float32)
-    parallel_map(lambda rows: np.copyto(out[rows], decode(tensor.read(rows), tensor.type)), tensor.row_slices())
-    return out.reshape(tensor.shape)
+    decoded = Tensor(tensor.shape, Type.F32, lambda rows: decode(tensor.read(rows), tensor.type).view(np.uint8))
+    return in_memory(decoded).read_all().view(np.float32).reshape(tensor.shape)
 
 
 def in_memory(tensor: Tensor) -> Tensor:

@@ -200,6 +200,8 @@ class Job:
                         if file.plan[EMBEDDING] == type:
                             (writer := Writer(self._shards(name, file.applied_to(start), limit))).create()
                             writer.fill(file.preset.name, skip=tuned_names(self.model, file.applied_to(self.model)))
+                            written = read_model(writer.paths[0]).tensors[EMBEDDING]  # which the others copy
+                            start = replace(start, tensors={**start.tensors, EMBEDDING: written})
                     del start
             else:
                 log.warning("going on from layer %d of an interrupted run", earlier[0])

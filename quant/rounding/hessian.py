@@ -75,11 +75,14 @@ class Gram:
     def hessian(self, sizes: Iterable[int], unseen: Sequence[Held] = ()) -> Hessian:
         """Under the damping with which rounding errors cost least on the `unseen` inputs, if there are any."""
         device = self.device
-        order = act_order(self._energy, sizes)
-        root = self._root(order, 1)
+        energy = device.get(self.matrix.diagonal()).copy()
+        if not np.isfinite(energy).all():
+            raise OverflowError("the activations overflow")
+        order = act_order(energy, sizes)
+        root = self._root(order, energy[order], 1)
         least = output_error(root, order, unseen)
         for caution in _CAUTIONS if unseen else ():
-            other = self._root(order, caution)
+            other = self._root(order, energy[order], caution)
             if not (error := output_error(other, order, unseen)) < least:
                 break
             root = other
@@ -94,17 +97,10 @@ class Gram:
 
         diagonals = device.put(diagonal[:, None])
         device.each(normalise, slices(len(order), SPAN))
-        return Hessian(device, self._energy, self.tokens, order, upper, diagonal**2, device.get(updates))
+        return Hessian(device, energy, self.tokens, order, upper, diagonal**2, device.get(updates))
 
-    @property
-    def _energy(self) -> Floats:
-        if not np.isfinite(energy := self.device.get(self.matrix.diagonal()).copy()).all():
-            raise OverflowError("the activations overflow")
-        return energy
-
-    def _root(self, order: Ints, caution: float) -> Root:
+    def _root(self, order: Ints, energy: Floats, caution: float) -> Root:
         """The fewer tokens there were for each column, the nearer H is drawn to its diagonal."""
-        energy = self._energy[order]
         tokens = max(self.tokens, 1)
         typical = float(np.median(energy)) or float(energy.mean()) or 1.0
         damping = _DAMPING + caution * _DAMPING_PER_WIDTH * len(order) / tokens

@@ -9,7 +9,7 @@ from ggufsmith.core.errors import InputError
 from ggufsmith.core.model import Floats, Model
 from ggufsmith.core.progress import Advance
 from ggufsmith.runtime.architectures import architecture_of, network_for
-from ggufsmith.runtime.backends.choice import host_product
+from ggufsmith.runtime.backends.choice import HOST_BACKEND
 from ggufsmith.runtime.passes.sequences import Tree, passes_of
 
 
@@ -42,7 +42,7 @@ def pooled(model: Model, sequences: Sequence[Tree], advance: Advance = lambda am
 def label_logits(model: Model, states: Floats) -> Floats:
     """A reranker's head: (sequences, width) to (sequences, labels)."""
     for linear in network_for(model).ranker:
-        states = host_product(linear.weight)(states) + (linear.bias.values if linear.bias else 0)
+        states = HOST_BACKEND.get().pack(linear.weight)(states) + (linear.bias.values if linear.bias else 0)
         states = np.tanh(states) if linear.role == "neurons" else states
     return states
 

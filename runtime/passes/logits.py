@@ -1,7 +1,6 @@
 """The output matrix, which may be too large to hold, and whose results may be too."""
 
 from collections.abc import Sequence
-from functools import cache
 
 import numpy as np
 
@@ -31,25 +30,28 @@ class Output:
         self._precision = precision
         self._ops = HOST_BACKEND.get()
         self._rows = max(1, PIECE_WEIGHTS // self.weight.columns // 256) * 256
-        self._product = self._ops.pack(self.weight, precision) if is_held else self._in_pieces
-        self._piece_back = cache(self._packed_back) if is_held else self._packed_back
+        self._whole = self._ops.pack(self.weight, precision) if is_held else None
+        self._held_back: dict[int, Product] = {}  # by first row
 
     def __call__(self, states: Floats) -> Floats:
-        return self._head.logits(self._product, states)
+        return self._head.logits(self._whole or self._in_pieces, states)
 
     def back(self, gradients: Floats) -> Floats:
         """From the gradient at the matrix's products to that at the states."""
         total = np.zeros((len(gradients), self.weight.columns), np.float32)
         for rows in slices(self.weight.rows, _PIECES_BACK * self._rows):
-            pulled = self._piece_back(rows.start, rows.stop)(cpu.copy(gradients[:, rows]))
+            pulled = self._packed_back(rows)(cpu.copy(gradients[:, rows]))
             by_rows(cpu.add, total, pulled)
         return total
 
     def _piece(self, rows: slice) -> Tensor:
         return self.weight.select_rows(rows.start, rows.stop - rows.start)
 
-    def _packed_back(self, start: int, stop: int) -> Product:
-        return self._ops.pack(transposed(self._piece(slice(start, stop))), self._precision)
+    def _packed_back(self, rows: slice) -> Product:
+        product = self._held_back.get(rows.start) or self._ops.pack(transposed(self._piece(rows)), self._precision)
+        if self.is_held:
+            self._held_back[rows.start] = product
+        return product
 
     def _in_pieces(self, states: Floats) -> Floats:
         out = np.empty((len(states), self.weight.rows), np.float32)

@@ -124,7 +124,7 @@ class Plan:
 
     @cached_property
     def _sizes(self) -> dict[str, int]:
-        return {step.label: _outline(self.subject, step)[1] for step in self.steps}
+        return {step.label: _outline(self.subject, step)[1] for step in self.steps if step.action == "make"}
 
     def dry_run(self) -> DryRun:
         outlines = [(step, *_outline(self.subject, step)) for step in self.steps]

@@ -2,7 +2,7 @@
 
 import logging
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from ggufsmith.core.errors import InputError
@@ -20,28 +20,33 @@ log = logging.getLogger(__name__)
 def carry_out(
     whole: Plan, replan: Callable[[], Plan], folder: Folder, repo: str | None, public: bool, cluster: Cluster | None
 ) -> None:
-    left = {step.label for step in whole.steps}
-    in_turns = needs_turns(whole, folder, repo)
-    planned = whole
+    in_turns = _needs_turns(whole, folder, repo)
     with making(whole, folder, cluster) as make:
-        while True:
-            turn = _only(planned, left)
-            turn = _next_turn(turn, folder) if in_turns else turn
-            labels = {step.label for step in turn.steps}
-            validate(turn, folder, make(turn))
-            if _reused_wrong_tensors(turn, folder):
-                validate(again := _only(replan(), labels), folder, make(again))
-            if not in_turns:
-                break
-            publish(whole, folder, repo, public)
-            folder.free(labels)
-            if not labels or not (left := left - labels):
-                return
-            planned = replan()
+
+        def finish(plan: Plan) -> None:
+            validate(plan, folder, make(plan))
+            if _reused_wrong_tensors(plan, folder):
+                validate(again := _only(replan(), _labels(plan)), folder, make(again))
+
+        if in_turns:
+            for turn in _turns(whole, replan, folder):
+                finish(turn)
+                publish(whole, folder, repo, public)
+                folder.free(_labels(turn))
+            return
+        finish(whole)
     publish(whole, folder, repo, public)
 
 
-def needs_turns(plan: Plan, folder: Folder, repo: str | None) -> bool:
+def _turns(whole: Plan, replan: Callable[[], Plan], folder: Folder) -> Iterator[Plan]:
+    """Each is planned once the one before it has left the disk."""
+    yield (turn := _next_turn(whole, folder))
+    left = _labels(whole)
+    while turn.steps and (left := left - _labels(turn)):
+        yield (turn := _next_turn(_only(replan(), left), folder))
+
+
+def _needs_turns(plan: Plan, folder: Folder, repo: str | None) -> bool:
     """Refuses a plan that cannot be carried out even so. Without a bound or an upload, a full disk says so itself."""
     if not (repo or plan.options.max_disk) or (needed := plan.disk(plan.steps, folder)) <= _room(plan, folder):
         return False
@@ -76,6 +81,10 @@ def _room(plan: Plan, folder: Folder) -> int:
 
 def _too_little(plan: Plan, folder: Folder, cause: str) -> InputError:
     return InputError(f"{folder.path}: there is room for {size_text(max(0, _room(plan, folder)))}, and {cause}")
+
+
+def _labels(plan: Plan) -> set[str]:
+    return {step.label for step in plan.steps}
 
 
 def _only(plan: Plan, labels: set[str]) -> Plan:
